@@ -1,0 +1,1 @@
+"""Thin Ray shells around the library, one role a file."""

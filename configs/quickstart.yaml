@@ -1,0 +1,30 @@
+# Tree-GRPO on the sample world, sized for two CPU cores.
+run:
+  steps: 30
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  world: {}
+env:
+  think: false  # A model this small does better without it.
+  max_turns: 2
+  max_action_tokens: 24
+  max_observation_tokens: 96
+  max_context_tokens: 512
+expansion:
+  kind: random
+reward:
+  metric: f1
+retriever:
+  kind: bm25
+  top_k: 1
+flow:
+  groups_per_step: 8
+  max_staleness: 1
+learner:
+  lr: 2e-5
+  micro_batch_tokens: 1024
+warm_start:
+  demonstrations: 24
+eval:
+  every: 15

@@ -1,0 +1,1 @@
+"""One entry point a job, and the command line over them."""

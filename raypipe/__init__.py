@@ -1,0 +1,1 @@
+"""The library: every algorithm, readable and testable with no Ray running."""

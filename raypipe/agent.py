@@ -1,0 +1,53 @@
+"""The one agent loop, for training and for evaluation."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from raypipe.data.problem import Problem
+from raypipe.engines.base import Engine, Request
+from raypipe.envs.base import Environment
+from raypipe.seeds import derive_seed
+from raypipe.tree import Node, tokens_of
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Agent:
+    engine: Engine
+    env: Environment
+    temperature: float
+
+    async def finish(self, problem: Problem, path: list[Node], seed: int) -> list[Node]:
+        """Go on from the end of `path` until the episode is over, and return the new nodes."""
+        so_far = list(path)
+        while True:
+            turn_seed = derive_seed(seed, len(so_far))
+            request = Request(
+                tokens_of(so_far), self.env.max_action_tokens, self.temperature, turn_seed, self.env.stop
+            )
+            completion = await self.engine.generate(request)
+            outcome = await self.env.step(problem, so_far, completion.ids)
+            node = Node(
+                action_ids=completion.ids,
+                logprobs=completion.logprobs,
+                versions=completion.versions,
+                observation_ids=outcome.observation_ids,
+                finish_reason=outcome.limit or completion.finish_reason,
+                info=outcome.info,
+            )
+            so_far.append(node)
+            if outcome.done:
+                return so_far[len(path) :]
+
+
+async def together(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like asyncio.gather, except that the first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(item) for item in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

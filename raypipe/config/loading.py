@@ -1,0 +1,136 @@
+"""From a YAML file and dotted overrides to a validated Recipe."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from raypipe.config.recipe import Recipe
+from raypipe.errors import InputError
+from raypipe.storage import read_text
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel holds the recipes inside the package; a checkout has them beside it.
+_SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
+_MAX_RECIPE_BYTES = 1 << 20
+
+
+def shipped_recipes() -> list[str]:
+    return sorted(path.stem for path in _SHIPPED.glob("*.yaml"))
+
+
+def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
+    """Read a shipped recipe's name or a path, with what it extends, then apply `key=value` overrides."""
+    path = _find(source, Path())
+    values = _read(path, ())
+    values = _merge(values, {"run": {"name": path.stem}} if not _names_itself(values) else {})
+    for override in overrides:
+        values = _merge(values, _parse_override(override))
+    try:
+        return Recipe.model_validate(_merge(_default_kinds(), values))
+    except ValidationError as error:
+        problems = "\n".join(f"  {_explain(details)}" for details in error.errors())
+        raise InputError(f"The recipe {source} is not valid:\n{problems}") from None
+
+
+class _Loader(yaml.SafeLoader):
+    """Keeps numbers and dates as written, for pydantic to convert, and refuses a repeated key."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+for _tag in ("int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+
+
+def _find(source: str, beside: Path) -> Path:
+    for path in (beside / Path(source).expanduser(), _SHIPPED / f"{source}.yaml"):
+        if path.is_file():
+            return path
+    raise InputError(f"No recipe {source}: give a YAML file, or one of {', '.join(shipped_recipes())}.")
+
+
+def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in extended_by:
+        raise InputError(f"{path} extends itself. Remove one `extends`.")
+    if path.stat().st_size > _MAX_RECIPE_BYTES:
+        raise InputError(f"{path} is over 1 MiB, which is too large for a recipe.")
+    try:
+        values = yaml.load(read_text(str(path)), _Loader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        raise InputError(f"{path}{line} is not valid YAML: {getattr(error, 'problem', error)}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold sections such as `model:` and `data:`.")
+    if (base := values.pop("extends", None)) is None:
+        return values
+    return _merge(_read(_find(str(base), path.parent), (*extended_by, path.resolve())), values)
+
+
+def _names_itself(values: dict[str, Any]) -> bool:
+    run = values.get("run")
+    return run is not None and (not isinstance(run, dict) or "name" in run)
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(f"Write the override {override} as key=value, for example run.steps=20.")
+    value: Any = text
+    if text[:1] in "[{" or text.lower() in ("null", "true", "false"):
+        try:
+            value = yaml.load(text, _Loader)
+        except yaml.YAMLError:
+            raise InputError(f"The value of {key} is not a valid YAML list or mapping.") from None
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    return value
+
+
+def _merge(base: Any, update: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(update, dict)):
+        return update
+    if "kind" in base and update.get("kind", base["kind"]) != base["kind"]:
+        return update  # Another kind has other keys.
+    return base | {key: _merge(base.get(key), value) for key, value in update.items()}
+
+
+def _default_kinds() -> dict[str, Any]:
+    fields = Recipe.model_fields.items()
+    return {name: {"kind": field.default.kind} for name, field in fields if field.discriminator}
+
+
+def _known_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from _known_keys(kind, f"{prefix}{name}.")
+
+
+def _explain(details: ErrorDetails) -> str:
+    names = [str(name) for name in details["loc"]]
+    section = Recipe.model_fields.get(names[0]) if len(names) > 1 else None
+    kind = names.pop(1) if section and section.discriminator else None
+    key = ".".join(names)
+    if details["type"] != "extra_forbidden":
+        message = details["msg"].removeprefix("Value error, ")
+        return f"{key}: {message}" if key else message
+    known = list(_known_keys(Recipe))
+    if key in known:
+        return f"{key}: not a key when {names[0]}.kind is {kind}"
+    same_name = [other for other in known if other.endswith(f".{names[-1]}")]
+    nearest = difflib.get_close_matches(key, known, 1, cutoff=0.8) or same_name
+    nearest = nearest or difflib.get_close_matches(key, known, 1, cutoff=0)
+    return f"{key}: unknown key. Did you mean {nearest[0]}?"

@@ -1,0 +1,1 @@
+"""Questions, corpora and the generated sample world."""

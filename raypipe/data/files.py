@@ -1,0 +1,58 @@
+"""Question files and corpus files, read and written."""
+
+from collections.abc import Iterator
+
+from raypipe.data.problem import Dataset, Evidence, Passage, Problem
+from raypipe.data.records import Record, read_records, to_json_lines
+from raypipe.storage import Folder
+
+ANSWER_KEYS = ("golden_answers", "answers", "answer")
+
+
+def read_problems(location: str, dataset: str) -> list[Problem]:
+    return [problem_from(record, dataset, row) for row, record in enumerate(read_records(location))]
+
+
+def problem_from(record: Record, dataset: str, row: int) -> Problem:
+    given_id = record.first("id")
+    return Problem(
+        dataset=dataset,
+        id=str(row if given_id is None else given_id),
+        question=record.text("question"),
+        answers=tuple(record.texts(*ANSWER_KEYS)),
+        evidence=tuple(Evidence(**item) for item in _objects(record, "evidence", "title", "text")),
+        prompt=_prompt(record),
+    )
+
+
+def _prompt(record: Record) -> tuple[dict[str, str], ...]:
+    prompt = record.first("prompt")
+    if isinstance(prompt, str):
+        return ({"role": "user", "content": prompt},) if prompt.strip() else ()
+    return tuple(_objects(record, "prompt", "role", "content"))
+
+
+def _objects(record: Record, key: str, *names: str) -> list[dict[str, str]]:
+    items = record.first(key) or []
+    if not isinstance(items, list) or not all(
+        isinstance(item, dict) and all(isinstance(item.get(name), str) for name in names) for item in items
+    ):
+        raise record.error(f"`{key}` must be a list of objects, each with `{'` and `'.join(names)}`.")
+    return [{name: item[name] for name in names} for item in items]
+
+
+def read_corpus(location: str) -> Iterator[Passage]:
+    """Rows of `title` and `text`, or of `contents` whose first line is the title."""
+    for row, record in enumerate(read_records(location)):
+        text = record.text("text", "contents")
+        title = str(record.first("title") or "")
+        if record.first("text") is None and "\n" in text:
+            title, _, text = text.partition("\n")
+        given_id = record.first("id")
+        yield Passage(str(row if given_id is None else given_id), title.strip(), text)
+
+
+def write_dataset(dataset: Dataset, folder: Folder) -> None:
+    for split, problems in dataset.splits.items():
+        folder.write(f"{split}.jsonl", to_json_lines(problem.record() for problem in problems))
+    folder.write("corpus.jsonl", to_json_lines(vars(passage) for passage in dataset.corpus))

@@ -1,0 +1,111 @@
+"""The sample world: invented people and towns, a passage about each, and questions on the people."""
+
+import random
+from dataclasses import dataclass
+
+from raypipe.config.recipe import WorldConfig
+from raypipe.data.problem import Dataset, Evidence, Passage, Problem
+
+_STARTS = ["b", "br", "d", "dr", "f", "g", "h", "k", "l", "m", "n", "p", "r", "s", "t", "tr", "v", "z"]
+_ENDS = ["", "l", "m", "n", "r", "s", "th", "x"]
+_JOBS = [
+    *("baker", "weaver", "doctor", "sailor", "teacher", "painter", "farmer", "judge", "tailor", "miner"),
+    *("singer", "potter", "lawyer", "nurse", "carpenter", "poet", "hunter", "banker", "pilot", "gardener"),
+]
+_GOODS = [
+    *("wool", "salt", "glass", "honey", "copper", "paper", "cheese", "silk", "timber", "wine"),
+    *("pepper", "marble", "tea", "leather", "silver", "rice", "coal", "soap", "cotton", "amber"),
+]
+
+_PERSON_PASSAGES = [
+    "{name} is a {job} who was born in {birthplace} and lives in {home}.",
+    "{name}, a {job}, lives in {home} but was born in {birthplace}.",
+    "Born in {birthplace}, the {job} {name} now lives in {home}.",
+]
+_TOWN_PASSAGES = [
+    "{name} lies on the river {river}, was founded by {founder} and exports {export}.",
+    "{name}, founded by {founder}, exports {export} along the river {river}.",
+    "{name} exports {export}, stands on the river {river} and was founded by {founder}.",
+]
+_PERSON_QUESTIONS = {
+    "job": ["What is the job of {}?", "What does {} do for a living?", "Which trade does {} follow?"],
+    "birthplace": ["Where was {} born?", "What is the birthplace of {}?", "Which town is {} a native of?"],
+    "home": ["Where does {} live?", "In which town does {} reside?", "Which town is {} settled in today?"],
+}
+_TOWN_QUESTIONS = {
+    "river": ["Which river runs through {}?", "On what river is {}?", "What waterway passes {}?"],
+    "founder": ["Who founded {}?", "Who is the founder of {}?", "Who established {}?"],
+    "export": ["What is exported by {}?", "Which goods come from {}?", "What is sold abroad by {}?"],
+}
+_TOWN_OF = {
+    "birthplace": ["the town where {} was born", "the birthplace of {}", "the native town of {}"],
+    "home": ["the town where {} lives", "the town in which {} resides", "the current home of {}"],
+}
+_SHARES = {"test": 0.2, "validation": 0.1}  # of the people
+_QUESTIONS_A_PERSON = 2
+
+
+@dataclass(frozen=True)
+class _Subject:
+    facts: dict[str, str]
+    evidence: Evidence
+
+
+def generate_world(config: WorldConfig) -> Dataset:
+    """Each person is asked about in one split only.
+
+    Withheld people are left out of the corpus, and their questions carry no evidence.
+    """
+    rng = random.Random(config.seed)
+    taken: set[str] = set()
+
+    def word() -> str:
+        # No word is used twice, so a name finds its own passage and gives away nothing else.
+        while True:
+            syllables = (rng.choice(_STARTS) + rng.choice("aeiou") for _ in range(2))
+            if (name := ("".join(syllables) + rng.choice(_ENDS)).title()) not in taken:
+                taken.add(name)
+                return name
+
+    def subject(passages: list[str], **facts: str) -> _Subject:
+        return _Subject(facts, Evidence(facts["name"], rng.choice(passages).format(**facts)))
+
+    taken.update(name.title() for name in (*_JOBS, *_GOODS, "lives", "river"))
+    towns = {
+        name: subject(_TOWN_PASSAGES, name=name, river=word(), founder=word(), export=rng.choice(_GOODS))
+        for name in [word() for _ in range(config.towns)]
+    }
+    people, town_names = [], list(towns)
+    for _ in range(config.people):
+        birthplace, home = rng.sample(town_names, 2)
+        name, job = f"{word()} {word()}", rng.choice(_JOBS)
+        people.append(subject(_PERSON_PASSAGES, name=name, job=job, birthplace=birthplace, home=home))
+
+    # A generator of its own, so that withholding changes nothing else in the world.
+    withheld = set(random.Random(config.seed).sample(range(len(people)), round(config.withheld * len(people))))
+    owners = [split for split, share in _SHARES.items() for _ in range(round(share * len(people)))]
+    splits: dict[str, list[Problem]] = {"train": [], "validation": [], "test": []}
+    for number, person in enumerate(people):
+        split = owners[number] if number < len(owners) else "train"
+        for turn, (question, answer, evidence) in enumerate(_questions(person, towns, rng)):
+            shown = () if number in withheld else evidence
+            splits[split].append(Problem("world", f"{number}-{turn}", question, (answer,), shown))
+    known = [*towns.values(), *(person for number, person in enumerate(people) if number not in withheld)]
+    corpus = [Passage(str(row), item.evidence.title, item.evidence.text) for row, item in enumerate(known)]
+    return Dataset(splits, corpus)
+
+
+def _questions(
+    person: _Subject, towns: dict[str, _Subject], rng: random.Random
+) -> list[tuple[str, str, tuple[Evidence, ...]]]:
+    name = person.facts["name"]
+    questions: list[tuple[str, str, tuple[Evidence, ...]]] = [
+        (rng.choice(wordings).format(name), person.facts[fact], (person.evidence,))
+        for fact, wordings in _PERSON_QUESTIONS.items()
+    ]
+    for link, phrases in _TOWN_OF.items():
+        town = towns[person.facts[link]]
+        for fact, wordings in _TOWN_QUESTIONS.items():
+            question = rng.choice(wordings).format(rng.choice(phrases).format(name))
+            questions.append((question, town.facts[fact], (person.evidence, town.evidence)))
+    return rng.sample(questions, _QUESTIONS_A_PERSON)

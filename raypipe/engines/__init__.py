@@ -1,0 +1,1 @@
+"""Engines: token ids in; ids and log-probabilities out."""

@@ -1,0 +1,146 @@
+"""The torch engine: continuous batching over a prefix cache, on a CPU or a GPU."""
+
+import asyncio
+import random
+from collections import deque
+from collections.abc import AsyncIterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from raypipe.config.recipe import GeneratorConfig
+from raypipe.engines.base import Completion, Request
+from raypipe.engines.prefix_cache import PrefixCache
+from raypipe.engines.sampling import sample
+from raypipe.engines.slot_model import SlotModel, Span
+from raypipe.errors import RunError
+from raypipe.text import Codec
+
+
+class _Sequence:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = list(request.prompt_ids)
+        self.slots: list[int] = []
+        self.most_slots = len(self.tokens) + request.max_tokens
+        self.random = random.Random(request.seed)
+        self.completion = Completion()
+        self.result: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
+
+
+class TorchEngine:
+    """Requests join and leave between any two forward passes, and weights change only between them."""
+
+    def __init__(self, model: PreTrainedModel, codec: Codec, config: GeneratorConfig, version: int = 0) -> None:
+        self.version = version
+        self.computed_tokens = 0
+        self._codec = codec
+        self._config = config
+        self._model = SlotModel(model, config.cache_tokens)
+        self._cache = PrefixCache(config.cache_tokens)
+        self._waiting: deque[_Sequence] = deque()
+        self._running: list[_Sequence] = []
+        self._between_passes = asyncio.Lock()
+        self._worker = ThreadPoolExecutor(1)  # Keeps the event loop free for tool calls.
+        self._loop: asyncio.Task[None] | None = None
+        self._broken: BaseException | None = None
+
+    async def generate(self, request: Request) -> Completion:
+        sequence = _Sequence(request)
+        if not request.prompt_ids or request.max_tokens < 1:
+            raise ValueError("A request needs a prompt, and room for one token.")
+        if sequence.most_slots > self._config.cache_tokens:
+            raise ValueError(f"A request of {sequence.most_slots} tokens exceeds generator.cache_tokens.")
+        self._waiting.append(sequence)
+        if self._loop is None or self._loop.done():
+            self._loop = asyncio.create_task(self._serve())
+        return await sequence.result
+
+    async def update_weights(self, version: int, buckets: AsyncIterable[Mapping[str, Tensor]]) -> None:
+        async with self._between_passes:
+            self._broken = RunError(f"The engine holds only a part of weights {version}.")
+            missing = self._model.parameter_names
+            async for bucket in buckets:
+                await asyncio.wrap_future(self._worker.submit(self._model.load, bucket))
+                missing -= bucket.keys()
+            if missing:
+                raise RunError(f"Weights {version} lack {len(missing)} parameters, such as {min(missing)}.")
+            self._cache = PrefixCache(self._config.cache_tokens)
+            for sequence in self._running:
+                sequence.slots = []
+            self.version, self._broken = version, None
+
+    async def _serve(self) -> None:
+        while self._waiting or self._running:
+            async with self._between_passes:
+                try:
+                    if self._broken:
+                        raise self._broken
+                    self._admit()
+                    await asyncio.wrap_future(self._worker.submit(self._pass))
+                    self._retire()
+                except Exception as error:
+                    self._fail(error)
+
+    def _admit(self) -> None:
+        # Room is promised up front, so a running sequence is never short of a slot.
+        room = self._config.cache_tokens - sum(sequence.most_slots for sequence in self._running)
+        while self._waiting and self._waiting[0].most_slots <= room:
+            self._running.append(self._waiting.popleft())
+            room -= self._running[-1].most_slots
+
+    def _pass(self) -> None:
+        budget, spans = self._config.batch_tokens, []
+        for sequence in self._running:
+            if new := self._cache.extend(sequence.slots, sequence.tokens, budget):
+                end = len(sequence.slots)
+                spans.append(Span(sequence.tokens[end - new : end], sequence.slots))
+                budget -= new
+        if spans:
+            self._model.compute(spans)
+            self.computed_tokens += self._config.batch_tokens - budget
+        ready = [sequence for sequence in self._running if len(sequence.slots) == len(sequence.tokens)]
+        if ready:
+            tokens, logprobs = sample(
+                self._model.logits_after([sequence.slots[-1] for sequence in ready]),
+                [sequence.request.temperature for sequence in ready],
+                [sequence.random.random() for sequence in ready],
+            )
+            for sequence, token, logprob in zip(ready, tokens, logprobs, strict=True):
+                self._append(sequence, token, logprob)
+
+    def _append(self, sequence: _Sequence, token: int, logprob: float) -> None:
+        completion, request = sequence.completion, sequence.request
+        sequence.tokens.append(token)
+        completion.ids.append(token)
+        completion.logprobs.append(logprob)
+        completion.versions.append(self.version)
+        if token in self._codec.eos_ids:
+            completion.finish_reason = "eos"
+        elif self._has_stopped(completion.ids, request.stop):
+            completion.finish_reason = "stop"
+        elif len(completion.ids) == request.max_tokens:
+            completion.finish_reason = "length"
+
+    def _has_stopped(self, ids: list[int], stops: tuple[str, ...]) -> bool:
+        if not stops:
+            return False
+        # A token is at least a byte, so a stop that has just been completed lies within this tail.
+        tail = self._codec.decode(ids[-max(len(stop.encode()) for stop in stops) :])
+        return any(stop in tail for stop in stops)
+
+    def _retire(self) -> None:
+        for sequence in self._running:
+            if sequence.completion.finish_reason and not sequence.result.done():
+                sequence.result.set_result(sequence.completion)
+            if sequence.result.done():  # Finished, or cancelled by its caller.
+                self._cache.release(sequence.slots)
+        self._running = [sequence for sequence in self._running if not sequence.result.done()]
+
+    def _fail(self, error: Exception) -> None:
+        for sequence in (*self._running, *self._waiting):
+            if not sequence.result.done():
+                sequence.result.set_exception(error)
+        self._running, self._waiting = [], deque()
+        self._cache = PrefixCache(self._config.cache_tokens)  # Some slots were taken and never filled.

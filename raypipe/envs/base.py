@@ -1,0 +1,28 @@
+"""What every environment offers. It keeps no state, so any node can be continued any number of times."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from raypipe.data.problem import Problem
+from raypipe.tree import Node
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What followed an action. `info` is all that a reward will know of the action's text."""
+
+    info: dict[str, Any]
+    observation_ids: list[int] = field(default_factory=list)
+    done: bool = False
+    limit: str | None = None  # The limit that ended the episode, if one did.
+
+
+class Environment(Protocol):
+    stop: tuple[str, ...]
+    max_action_tokens: int
+
+    def root(self, problem: Problem) -> Node:
+        """The node that holds the prompt. Raises UnfitProblem if no action could follow it."""
+
+    async def step(self, problem: Problem, path: list[Node], action_ids: list[int]) -> Outcome:
+        """Carry out an action written after `path`. Raises Outage if a tool fails."""

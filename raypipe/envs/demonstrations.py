@@ -1,0 +1,97 @@
+"""Worked episodes of the search environment, for the warm start."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from raypipe.data.files import problem_from
+from raypipe.data.problem import Passage, Problem
+from raypipe.data.records import read_records
+from raypipe.envs.search import SearchEnv
+from raypipe.envs.search_dialect import write_action
+from raypipe.errors import InputError, UnfitProblem
+from raypipe.tree import Node
+
+
+@dataclass(frozen=True)
+class Script:
+    """The searches to make before giving the problem's first answer, and a thought before each action."""
+
+    problem: Problem
+    searches: Sequence[str]
+    thoughts: Sequence[str] = ()
+    place: str = ""
+
+
+def read_scripts(location: str) -> list[Script]:
+    scripts = []
+    for row, record in enumerate(read_records(location)):
+        searches = [] if record.first("searches") == [] else record.texts("searches")
+        thoughts = record.texts("thoughts") if record.first("thoughts") else []
+        if thoughts and len(thoughts) != len(searches) + 1:
+            raise record.error("`thoughts` needs one for each search, and one for the answer.")
+        scripts.append(Script(problem_from(record, "demonstrations", row), searches, thoughts, record.place))
+    return scripts
+
+
+async def play(env: SearchEnv, script: Script) -> list[Node]:
+    """The path that the script makes, with the observations that the real tool gives."""
+    actions = [*(("search", query) for query in script.searches), ("answer", script.problem.answers[0])]
+    stock = [f"I need to look up {query}" for query in script.searches] + ["I can answer now."]
+    thoughts = script.thoughts or (stock if env.config.think else [None] * len(actions))
+    path = [env.root(script.problem)]
+    for (kind, text), thought in zip(actions, thoughts, strict=True):
+        ids = env.codec.encode(write_action(kind, text, thought))
+        if len(ids) > env.max_action_tokens:
+            raise UnfitProblem("an action is longer than env.max_action_tokens")
+        outcome = await env.step(script.problem, path, ids)
+        if outcome.limit or not outcome.info["well_formed"]:
+            raise UnfitProblem(f"it reaches the {outcome.limit}" if outcome.limit else "its text holds a tag")
+        path.append(Node(action_ids=ids, observation_ids=outcome.observation_ids, info=outcome.info))
+    return path
+
+
+async def play_all(env: SearchEnv, scripts: Sequence[Script]) -> list[list[Node]]:
+    paths = []
+    for script in scripts:
+        try:
+            paths.append(await play(env, script))
+        except UnfitProblem as error:
+            raise InputError(f"{script.place}: this demonstration cannot be played: {error}.") from None
+    return paths
+
+
+async def derive(env: SearchEnv, problems: Sequence[Problem], count: int, seed: int) -> list[list[Node]]:
+    """Demonstrations on `count` random problems whose gold evidence the search tool can really find."""
+    paths = []
+    for problem in random.Random(seed).sample(problems, len(problems)):
+        if (searches := await _plan(env, problem)) is None:
+            continue
+        try:
+            paths.append(await play(env, Script(problem, searches)))
+        except UnfitProblem:
+            continue
+        if len(paths) == count:
+            return paths
+    raise InputError(
+        f"Only {len(paths)} of {count} demonstrations could be derived: searching rarely finds the gold "
+        "evidence. Lower warm_start.demonstrations, raise retriever.top_k, or set warm_start.file."
+    )
+
+
+async def _plan(env: SearchEnv, problem: Problem) -> list[str] | None:
+    """Queries that find all the evidence: titles that the agent has read by then, or else the question."""
+    missing, searches, read = list(problem.evidence), [], problem.question.lower()
+    while missing and len(searches) < env.config.max_turns:
+        titles = dict.fromkeys(item.title.partition(" (")[0] for item in missing)
+        for query in (*(title for title in titles if title and title.lower() in read), problem.question):
+            hits: list[Passage] = await env.search(query)
+            left = [item for item in missing if not any(item.text in hit.text for hit in hits)]
+            if len(left) < len(missing):
+                break
+        else:
+            return None
+        missing = left
+        searches.append(query)
+        read += " ".join(f" {hit.title} {hit.text}" for hit in hits).lower()
+    return searches if searches and not missing else None

@@ -1,0 +1,61 @@
+"""The search environment: answer a question, searching a corpus on the way."""
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from raypipe.config.recipe import SearchEnvConfig
+from raypipe.data.problem import Passage, Problem
+from raypipe.envs import search_dialect as dialect
+from raypipe.envs.base import Outcome
+from raypipe.errors import UnfitProblem
+from raypipe.tree import Node, tokens_of
+
+if TYPE_CHECKING:
+    from raypipe.text import Codec
+
+Search = Callable[[str], Awaitable[list[Passage]]]
+
+
+class SearchEnv:
+    def __init__(self, config: SearchEnvConfig, codec: "Codec", search: Search) -> None:
+        self.stop: tuple[str, ...] = dialect.STOP
+        self.max_action_tokens = config.max_action_tokens
+        self.config = config
+        self.codec = codec
+        self.search = search
+        self._open = codec.encode(dialect.OBSERVATION_OPEN)
+        self._close = codec.encode(dialect.OBSERVATION_CLOSE)
+        self._notice = codec.encode(dialect.INVALID_NOTICE)
+
+    def root(self, problem: Problem) -> Node:
+        instructions = self.config.instructions or dialect.instructions(self.config.think)
+        question = problem.question if problem.question.endswith("?") else f"{problem.question}?"
+        default = [{"role": "user", "content": f"{instructions}\nQuestion: {question}\n"}]
+        prompt = self.codec.encode_chat(problem.prompt or default)
+        if self._room_after(len(prompt)) < 0:
+            raise UnfitProblem("its prompt leaves no room for an action within env.max_context_tokens")
+        return Node(observation_ids=prompt, info={"question": problem.question, "answers": list(problem.answers)})
+
+    async def step(self, problem: Problem, path: list[Node], action_ids: list[int]) -> Outcome:
+        written = action_ids[:-1] if action_ids[-1] in self.codec.eos_ids else action_ids
+        action = dialect.parse_action(self.codec.decode(written), self.config.think)
+        info: dict[str, Any] = {"action": action.kind, "well_formed": action.well_formed}
+        if action.kind == "answer":
+            return Outcome(info | {"answer": action.text}, done=True)
+        if len(path) > self.config.max_turns:
+            return Outcome(info, done=True, limit="turn_limit")
+
+        room = self._room_after(len(tokens_of(path)) + len(action_ids))
+        if action.kind == "invalid" and len(self._notice) <= room:
+            return Outcome(info, list(self._notice))
+        inside = min(room, self.config.max_observation_tokens) - len(self._open) - len(self._close)
+        if action.kind == "invalid" or inside < 1:
+            return Outcome(info, done=True, limit="context_limit")
+        passages = await self.search(action.text) if action.text else []
+        found = self.codec.encode(dialect.write_passages(passages))
+        info |= {"query": action.text, "truncated": len(found) > inside}
+        return Outcome(info, [*self._open, *found[:inside], *self._close])
+
+    def _room_after(self, used: int) -> int:
+        """How many tokens may be added while a whole action can still follow."""
+        return self.config.max_context_tokens - self.max_action_tokens - used

@@ -1,0 +1,1 @@
+"""Held-out predictions and their metrics."""

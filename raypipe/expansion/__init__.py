@@ -1,0 +1,1 @@
+"""How the trees of one problem are grown."""

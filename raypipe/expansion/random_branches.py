@@ -1,0 +1,33 @@
+"""Tree-GRPO's expansion: whole chains, then branches from random nodes. With no rounds it is GRPO's."""
+
+import random
+from dataclasses import dataclass
+
+from raypipe.agent import Agent, together
+from raypipe.data.problem import Problem
+from raypipe.seeds import derive_seed
+from raypipe.tree import Tree
+
+
+@dataclass(frozen=True)
+class RandomBranches:
+    trees: int
+    branches: int = 0
+    rounds: int = 0
+    keep: int | None = None
+
+    async def grow(self, agent: Agent, problem: Problem, seed: int) -> list[Tree]:
+        return await together(self._tree(agent, problem, derive_seed(seed, n)) for n in range(self.trees))
+
+    async def _tree(self, agent: Agent, problem: Problem, seed: int) -> Tree:
+        rng = random.Random(seed)
+        tree = Tree([agent.env.root(problem)])
+        leaves = []
+        for count in (1, *[self.branches] * self.rounds):
+            starts = rng.choices(tree.inner_nodes(), k=count)
+            chains = await together(agent.finish(problem, tree.path(at), rng.getrandbits(63)) for at in starts)
+            # Attached in the order drawn, so that node ids do not depend on which branch finished first.
+            leaves += [tree.attach(start, chain) for start, chain in zip(starts, chains, strict=True)]
+        for leaf in rng.sample(leaves, self.keep or len(leaves)):
+            tree.nodes[leaf].kept = True
+        return tree

@@ -1,0 +1,1 @@
+"""Who may work on what, as plain state machines."""

@@ -1,0 +1,44 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub."""
+
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from raypipe.errors import InputError
+
+_NEEDED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+
+
+def fetch_model(name: str) -> Path:
+    """The model's folder. The hub is asked only if no whole copy is at hand."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        folder = _cached(name) or _download(name)
+    if not _is_whole(folder):
+        raise InputError(f"The model {name} lacks config.json or safetensors weights.")
+    return folder.absolute()
+
+
+def _is_whole(folder: Path) -> bool:
+    shards = list(folder.glob("*.safetensors"))
+    promised = [int(shard.stem.rpartition("-of-")[2]) for shard in shards if "-of-" in shard.stem]
+    return (folder / "config.json").is_file() and len(shards) >= max(promised, default=1)
+
+
+def _cached(name: str) -> Path | None:
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=_NEEDED, local_files_only=True))
+    except (OSError, ValueError):
+        return None
+    return folder if _is_whole(folder) else None
+
+
+def _download(name: str) -> Path:
+    try:
+        return Path(snapshot_download(name, allow_patterns=_NEEDED))
+    except Exception as error:  # The hub's errors share no base class with those of its HTTP client.
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"The model {name} is not a folder, and could not be fetched from the hub. Check its name, "
+            f"your connection and, for a gated model, HF_TOKEN. ({cause})"
+        ) from None

@@ -1,0 +1,137 @@
+"""The learner: updates from scored groups, or from demonstrations, on packed trees."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from raypipe.config.recipe import LearnerConfig, LossConfig, WarmStartConfig
+from raypipe.errors import RunError
+from raypipe.learning.loss import Tokens, token_losses
+from raypipe.learning.packing import Pack, Path, pack_paths, share_of_rank, weigh
+from raypipe.learning.scorer import Scorer
+from raypipe.learning.zero import ZeroOptimizer
+from raypipe.tree import Group, Node
+
+
+@dataclass(frozen=True)
+class _Update:
+    packs: list[Pack]  # this rank's
+    has_signal: bool
+    old_logprobs: list[Tensor] | None = None  # by pack; None while the weights are still the old ones
+
+
+class Learner:
+    """One rank. Every rank is given the whole batch, and computes its own share of it."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        config: LearnerConfig,
+        loss: LossConfig,
+        temperature: float,
+        reference: PreTrainedModel | None = None,
+    ) -> None:
+        if bool(loss.kl) != (reference is not None):
+            raise ValueError("A reference model is needed exactly when loss.kl is above 0.")
+        self._config = config
+        self._loss = loss
+        self._temperature = temperature
+        self._scorer = Scorer(model)
+        self._reference = None if reference is None else Scorer(reference).requires_grad_(False)
+        self.optimizer = ZeroOptimizer(self._scorer.model, config)
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, parameter.detach()) for name, parameter in self._scorer.model.named_parameters())
+
+    def warm_start(self, episodes: Sequence[list[Node]], config: WarmStartConfig, seed: int) -> Iterator[float]:
+        """Imitate the episodes, yielding each update's loss. The result is the reference from then on."""
+        rng = random.Random(seed)
+        # With an advantage of 1 and no sampler to correct for, the policy gradient is that of cross-entropy.
+        paths = [Path.of(episode, advantage=1.0) for episode in episodes]
+        for _ in range(config.epochs):
+            rng.shuffle(paths)
+            for start in range(0, len(paths), config.batch_size):
+                packs = self._my_packs(weigh(paths[start : start + config.batch_size], "token"))
+                figures = self._update(_Update(packs, has_signal=True), LossConfig(), 1.0, config.lr)
+                if figures["nonfinite"]:
+                    raise RunError("The warm start's gradient is not finite. Lower warm_start.lr.")
+                yield figures["surprisal"]
+        self.optimizer.forget_moments()  # They are on another scale than those of the RL loss.
+        if self._reference is not None:
+            self._reference.model.load_state_dict(self._scorer.model.state_dict())
+
+    def step(self, groups: Sequence[Group], lr: float) -> dict[str, float]:
+        """Train on groups whose advantages are assigned, in one update or several of whole groups."""
+        count = min(self._config.updates_per_step, len(groups))
+        updates = [self._plan(groups[number::count], is_first=number == 0) for number in range(count)]
+        figures: dict[str, list[float]] = defaultdict(list)
+        for update in updates:
+            for name, value in self._update(update, self._loss, self._temperature, lr).items():
+                figures[name].append(value)
+        counts = ("nonfinite", "updates", "packed_tokens", "path_tokens")
+        return {name: sum(values) if name in counts else fmean(values) for name, values in figures.items()}
+
+    def _plan(self, groups: Sequence[Group], is_first: bool) -> _Update:
+        episodes = [path for group in groups for path in group.kept_paths()]
+        paths = weigh([Path.of(nodes, _advantage(nodes)) for nodes in episodes], self._loss.average)
+        useful = [path for path in paths if path.advantage or self._loss.kl or self._loss.entropy]
+        # With nothing to learn, one path is still scored, so that every step has its sampler gap.
+        packs = self._my_packs(useful or paths[:1])
+        if is_first:
+            return _Update(packs, bool(useful))
+        with torch.no_grad():
+            return _Update(packs, bool(useful), [self._scorer(pack, self._temperature)[0] for pack in packs])
+
+    def _my_packs(self, paths: Sequence[Path]) -> list[Pack]:
+        packs = pack_paths(paths, self._config.micro_batch_tokens, self._scorer.longest_shared)
+        return share_of_rank(packs, dist.get_rank(), dist.get_world_size())
+
+    def _update(self, update: _Update, config: LossConfig, temperature: float, lr: float) -> dict[str, float]:
+        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self._scorer.model.device))
+        for number, pack in enumerate(update.packs):
+            old = update.old_logprobs[number] if update.old_logprobs else None
+            with torch.set_grad_enabled(update.has_signal):
+                tokens = self._score(pack, old, config, temperature)
+                losses, figures = token_losses(tokens, config)
+            weights = losses.new_tensor([path.weight for path in pack.paths for _ in path.written])
+            loss = losses @ weights
+            if update.has_signal:
+                self.optimizer.backward(loss)
+            for name, values in figures.items():
+                sums[name] += values @ weights
+            sums["loss"] += loss.detach()
+            sums["weight"] += weights.sum()
+            sums["packed_tokens"] += len(pack.tokens)
+            sums["path_tokens"] += sum(len(path.tokens) - 1 for path in pack.paths)
+
+        stacked = torch.stack(list(sums.values()))
+        dist.all_reduce(stacked)
+        totals = dict(zip(sums, stacked.tolist(), strict=True))
+        weight = totals.pop("weight")  # Below 1 when paths were skipped; the figures are means of the rest.
+        result = {name: total / weight if name in figures else total for name, total in totals.items()}
+        norm = self.optimizer.step(lr) if update.has_signal else 0.0
+        applied = update.has_signal and norm is not None
+        return result | {"grad_norm": norm or 0.0, "nonfinite": float(norm is None), "updates": float(applied)}
+
+    def _score(self, pack: Pack, old: Tensor | None, config: LossConfig, temperature: float) -> Tokens:
+        reference = None
+        if config.kl and self._reference is not None:
+            reference = self._reference(pack, temperature)[0]
+        logprobs, entropies = self._scorer(pack, temperature, train_entropy=config.entropy > 0)
+        old = logprobs.detach() if old is None else old
+        sampled = [logprob for path in pack.paths for logprob in path.sampler_logprobs]
+        advantages = old.new_tensor([path.advantage for path in pack.paths for _ in path.written])
+        return Tokens(logprobs, entropies, old, old.new_tensor(sampled) if sampled else old, reference, advantages)
+
+
+def _advantage(path: list[Node]) -> float:
+    if path[-1].advantage is None:
+        raise ValueError("Assign advantages before training on a group.")
+    return path[-1].advantage

@@ -1,0 +1,1 @@
+"""Indexes over a corpus of passages."""

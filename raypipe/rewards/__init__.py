@@ -1,0 +1,1 @@
+"""What a finished path is worth."""

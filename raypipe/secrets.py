@@ -1,0 +1,10 @@
+"""Keeps the credentials that URIs can carry out of whatever is shown or stored."""
+
+import re
+
+_USER_INFO = re.compile(r"(?<=://)[^/\s]+@")
+_SECRET_OPTION = re.compile(r"(?i)([?&][\w.-]*(?:password|pwd|secret|token|key|sig)[\w.-]*=)[^&\s\"']+")
+
+
+def redact(text: str) -> str:
+    return _SECRET_OPTION.sub(r"\1***", _USER_INFO.sub("***@", text))

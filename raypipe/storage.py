@@ -1,0 +1,116 @@
+"""Files, on a local disk or behind any URI that pyarrow.fs opens."""
+
+import codecs
+import gzip
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+from pyarrow import fs
+
+from raypipe.errors import InputError
+from raypipe.secrets import redact
+
+
+def home() -> Path:
+    """Where the things that outlive a run are kept: indexes and the local MLflow store."""
+    return Path(os.environ.get("RAYPIPE_HOME") or "~/.raypipe").expanduser().absolute()
+
+
+def absolute(location: str) -> str:
+    """The same place, named so that a process in another directory finds it."""
+    return location if "://" in location else str(Path(location).expanduser().absolute())
+
+
+def resolve(location: str) -> tuple[fs.FileSystem, str]:
+    if "://" not in location:
+        return fs.LocalFileSystem(), absolute(location)
+    try:
+        return fs.FileSystem.from_uri(location)
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(redact(f"Cannot open {location}: {error}")) from None
+
+
+def open_bytes(location: str) -> pa.NativeFile:
+    """A user's file, for reading at any offset."""
+    filesystem, path = resolve(location)
+    try:
+        kind = filesystem.get_file_info(path).type
+        if kind == fs.FileType.File:
+            return filesystem.open_input_file(path)
+    except OSError as error:
+        raise InputError(redact(f"Cannot read {location}: {error}")) from None
+    cause = "is a folder, not a file" if kind == fs.FileType.Directory else "does not exist"
+    raise InputError(redact(f"{location} {cause}. Check the path."))
+
+
+@contextmanager
+def open_text(location: str) -> Iterator[IO[str]]:
+    """A user's text file: gzipped or not, UTF-8 or UTF-16, with any line ending."""
+    with open_bytes(location) as raw:
+        stream: Any = gzip.GzipFile(fileobj=raw) if raw.read_at(2, 0) == b"\x1f\x8b" else raw
+        try:
+            raw.seek(0)
+            encoding = _encoding(stream.read(4))
+            stream.seek(0)
+            yield io.TextIOWrapper(stream, encoding=encoding)
+        except UnicodeError:
+            raise InputError(f"{location} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+        except (EOFError, gzip.BadGzipFile) as error:
+            raise InputError(f"{location} is a damaged gzip file: {error}") from None
+
+
+def read_text(location: str) -> str:
+    with open_text(location) as text:
+        return text.read()
+
+
+def _encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if b"\0" in start[:2]:
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
+
+
+class Folder:
+    """A folder of ours. Files are only ever written whole, since object stores cannot append."""
+
+    def __init__(self, location: str) -> None:
+        self.location = absolute(location).rstrip("/")
+        self._filesystem, self._path = resolve(self.location)
+
+    def __truediv__(self, name: str) -> "Folder":
+        base, mark, options = self.location.partition("?") if "://" in self.location else (self.location, "", "")
+        return Folder(f"{base}/{name}{mark}{options}")
+
+    @property
+    def local_path(self) -> Path | None:
+        return Path(self._path) if isinstance(self._filesystem, fs.LocalFileSystem) else None
+
+    def names(self) -> list[str]:
+        found = self._filesystem.get_file_info(fs.FileSelector(self._path, allow_not_found=True))
+        return sorted(info.base_name for info in found)
+
+    def read(self, name: str) -> bytes:
+        with self._filesystem.open_input_stream(f"{self._path}/{name}", compression=None) as stream:
+            return stream.read()
+
+    def write(self, name: str, content: bytes) -> None:
+        """Readers see the old file or the new, never a part: a store's upload is atomic, a disk's rename is."""
+        if self.local_path is None:
+            with self._filesystem.open_output_stream(f"{self._path}/{name}", compression=None) as stream:
+                stream.write(content)
+            return
+        target = self.local_path / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{target.name}.partial")
+        partial.write_bytes(content)
+        partial.replace(target)
+
+    def remove(self) -> None:
+        self._filesystem.delete_dir(self._path)

@@ -1,0 +1,81 @@
+"""The vocabulary of the whole project: Node, Tree and Group."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Node:
+    """One action of the model and the observation that followed. A root holds only the prompt."""
+
+    parent: int | None = None
+    action_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    observation_ids: list[int] = field(default_factory=list)
+    finish_reason: str | None = None
+    info: dict[str, Any] = field(default_factory=dict)
+    # The rest is set only where a trained path ends: by the expansion, the judge and the learner.
+    kept: bool = False
+    reward: float | None = None
+    reward_parts: dict[str, float] | None = None
+    advantage: float | None = None
+
+
+@dataclass
+class Tree:
+    """Nodes grown from one prompt. A node's id is its place in the list, and parents come first."""
+
+    nodes: list[Node]
+    origin: str | None = None
+
+    def attach(self, parent: int, chain: list[Node]) -> int:
+        """Hang a chain of nodes under `parent`, and return the id of its last."""
+        for node in chain:
+            node.parent = parent
+            self.nodes.append(node)
+            parent = len(self.nodes) - 1
+        return parent
+
+    def path(self, node: int) -> list[Node]:
+        """The nodes from the root down to `node`."""
+        path = [self.nodes[node]]
+        while (parent := path[-1].parent) is not None:
+            path.append(self.nodes[parent])
+        return path[::-1]
+
+    def inner_nodes(self) -> list[int]:
+        """The ids of the root and of every node that has a child."""
+        return sorted({0} | {node.parent for node in self.nodes if node.parent is not None})
+
+    def kept_paths(self) -> list[list[Node]]:
+        """The paths that are scored and trained."""
+        return [self.path(index) for index, node in enumerate(self.nodes) if node.kept]
+
+
+@dataclass
+class Group:
+    """All the trees of one problem: the unit that moves through the pipeline."""
+
+    id: int
+    dataset: str
+    problem_id: str
+    epoch: int
+    trees: list[Tree]
+    step: int | None = None
+
+    def nodes(self) -> Iterator[Node]:
+        return (node for tree in self.trees for node in tree.nodes)
+
+    def kept_paths(self) -> list[list[Node]]:
+        return [path for tree in self.trees for path in tree.kept_paths()]
+
+    def oldest_version(self) -> int:
+        """The version of the oldest weights that sampled any of its tokens."""
+        return min(version for node in self.nodes() for version in node.versions)
+
+
+def tokens_of(path: list[Node]) -> list[int]:
+    """Everything that the model has read or written along a path, in order."""
+    return [token for node in path for token in (*node.action_ids, *node.observation_ids)]

@@ -1,0 +1,74 @@
+"""Groups as Arrow tables, a row for each node: one form for the object store and for Parquet."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+
+from raypipe.tree import Group, Node, Tree
+
+SCHEMA = pa.schema(
+    [
+        ("step", pa.int64()),
+        ("epoch", pa.int32()),
+        ("group", pa.int64()),
+        ("dataset", pa.string()),
+        ("problem_id", pa.string()),
+        ("tree", pa.int32()),
+        ("node", pa.int32()),
+        ("parent", pa.int32()),
+        ("origin", pa.string()),
+        ("action_ids", pa.list_(pa.int32())),
+        ("logprobs", pa.list_(pa.float32())),
+        ("versions", pa.list_(pa.int32())),
+        ("observation_ids", pa.list_(pa.int32())),
+        ("finish_reason", pa.string()),
+        ("kept", pa.bool_()),
+        ("reward", pa.float64()),
+        ("reward_parts", pa.map_(pa.string(), pa.float64())),
+        ("advantage", pa.float64()),
+        ("info", pa.string()),
+    ],
+    metadata={"raypipe.format": "1"},
+)
+
+
+def to_table(groups: Iterable[Group]) -> pa.Table:
+    rows = [
+        vars(node)
+        | {
+            "step": group.step,
+            "epoch": group.epoch,
+            "group": group.id,
+            "dataset": group.dataset,
+            "problem_id": group.problem_id,
+            "tree": tree_id,
+            "node": node_id,
+            "origin": tree.origin,
+            "info": json.dumps(node.info),
+        }
+        for group in groups
+        for tree_id, tree in enumerate(group.trees)
+        for node_id, node in enumerate(tree.nodes)
+    ]
+    return pa.Table.from_pylist(rows, schema=SCHEMA)
+
+
+def from_table(table: pa.Table) -> list[Group]:
+    """The groups of a table whose rows are in the order that `to_table` gave them."""
+    groups: list[Group] = []
+    for row in table.to_pylist(maps_as_pydicts="strict"):
+        if row["node"] == 0:
+            if row["tree"] == 0:
+                groups.append(
+                    Group(row["group"], row["dataset"], row["problem_id"], row["epoch"], [], row["step"])
+                )
+            groups[-1].trees.append(Tree([], row["origin"]))
+        groups[-1].trees[-1].nodes.append(_node(row))
+    return groups
+
+
+def _node(row: dict[str, Any]) -> Node:
+    fields = {name: row[name] for name in Node.__dataclass_fields__}
+    return Node(**fields | {"info": json.loads(row["info"])})
