@@ -1,8 +1,10 @@
 """The one agent loop, for training and for evaluation."""
 
 import asyncio
+import time
+from collections import defaultdict
 from collections.abc import Awaitable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from raypipe.data.problem import Problem
@@ -19,6 +21,7 @@ class Agent:
     engine: Engine
     env: Environment
     temperature: float
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # waited, by stage
 
     async def finish(self, problem: Problem, path: list[Node], seed: int) -> list[Node]:
         """Go on from the end of `path` until the episode is over, and return the new nodes."""
@@ -28,8 +31,8 @@ class Agent:
             request = Request(
                 tokens_of(so_far), self.env.max_action_tokens, self.temperature, turn_seed, self.env.stop
             )
-            completion = await self.engine.generate(request)
-            outcome = await self.env.step(problem, so_far, completion.ids)
+            completion = await self._timed("generation", self.engine.generate(request))
+            outcome = await self._timed("tools", self.env.step(problem, so_far, completion.ids))
             node = Node(
                 action_ids=completion.ids,
                 logprobs=completion.logprobs,
@@ -41,6 +44,12 @@ class Agent:
             so_far.append(node)
             if outcome.done:
                 return so_far[len(path) :]
+
+    async def _timed(self, stage: str, work: Awaitable[T]) -> T:
+        started = time.monotonic()
+        result = await work
+        self.seconds[stage] += time.monotonic() - started
+        return result
 
 
 async def together(work: Iterable[Awaitable[T]]) -> list[T]:

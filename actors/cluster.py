@@ -1,0 +1,90 @@
+"""Connects to the user's Ray cluster, or starts a private one on loopback and ends it again."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+_CLOSED_PORT = "http://127.0.0.1:9"
+_PROXY = {"http_proxy": _CLOSED_PORT, "no_proxy": "127.0.0.1,localhost"}
+_SAVED = "RAYPIPE_USERS_"
+_LOCAL_DEFAULTS = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Binds to loopback, on any system.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_COLOR_PREFIX": "0",
+    "TOKENIZERS_PARALLELISM": "false",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "OMP_WAIT_POLICY": "PASSIVE",  # Roles share the cores, so an idle thread must not spin.
+    "THP_MEM_ALLOC_ENABLE": "1",  # Page faults on large tensors otherwise cost a third of a CPU step.
+}
+
+
+def prepare_environment() -> None:
+    """Call before importing ray, which reads some of these only then."""
+    if "RAY_ADDRESS" not in os.environ:
+        loopback = next((name for name in psutil.net_if_addrs() if name in ("lo", "lo0")), "lo")
+        for name, value in (_LOCAL_DEFAULTS | {"GLOO_SOCKET_IFNAME": loopback}).items():
+            os.environ.setdefault(name, value)
+
+
+@contextmanager
+def connect() -> Iterator[str | None]:
+    """Yields the dashboard's address, if the cluster is our own."""
+    prepare_environment()
+    import ray
+
+    if ray.is_initialized():
+        yield None
+        return
+    others = set(psutil.Process().children(recursive=True))
+    try:
+        if "RAY_ADDRESS" in os.environ:
+            ray.init()
+            yield None
+        else:
+            with _no_plain_http():
+                context = ray.init(
+                    address="local",
+                    include_dashboard=True,
+                    runtime_env={"worker_process_setup_hook": f"{__name__}.restore_proxy"},
+                )
+            yield f"http://{context.dashboard_url}"
+    finally:
+        ours = set(psutil.Process().children(recursive=True)) - others
+        ray.shutdown()
+        for process in ours:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs([process for process in ours if not _is_dead(process)], timeout=5)
+
+
+def _is_dead(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextmanager
+def _no_plain_http() -> Iterator[None]:
+    """Ray's dashboard asks cloud metadata addresses where it runs, and has no switch for that.
+
+    The user's settings travel in the environment, because a runtime_env is logged and they may hold a password.
+    """
+    os.environ.update({_SAVED + name: os.environ[name] for name in _PROXY if name in os.environ})
+    os.environ.update(_PROXY)
+    try:
+        yield
+    finally:
+        restore_proxy()
+
+
+def restore_proxy() -> None:
+    if os.environ.get("http_proxy") != _CLOSED_PORT:
+        return
+    for name in _PROXY:
+        os.environ.pop(name, None)
+        if _SAVED + name in os.environ:
+            os.environ[name] = os.environ.pop(_SAVED + name)

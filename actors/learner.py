@@ -1,0 +1,150 @@
+"""The training loop, as each of Ray Train's workers runs it."""
+
+import time
+from collections import deque
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import ray
+import torch
+import torch.distributed as dist
+
+from actors.events import Event, Finished, Pinned, Status, Stepped
+from actors.queue import Queued
+from actors.waiting import get_within
+from actors.weight_transfer import publish
+from raypipe.config.recipe import Recipe
+from raypipe.errors import RunError
+from raypipe.learning.advantages import assign_advantages
+from raypipe.learning.learner import Learner
+from raypipe.learning.schedule import learning_rate
+from raypipe.models import load_model
+from raypipe.runs.batch_metrics import batch_metrics
+from raypipe.runs.checkpoints import save_checkpoint
+from raypipe.runs.directory import RunDirectory, to_parquet
+from raypipe.tree import Group
+from raypipe.tree_arrow import from_table
+
+_POLL_S = 1.0
+
+
+@dataclass(frozen=True)
+class LearnerLinks:
+    """The learner's ways to the rest of the run."""
+
+    directory: str
+    queue: Any
+    store: Any
+    events: Any
+    demonstrations: ray.ObjectRef | None
+
+
+class LearnerWorker:
+    """Every rank trains; the first also publishes, records and reports."""
+
+    def __init__(self, recipe: Recipe, links: LearnerLinks, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self._recipe, self._links = recipe, links
+        self._directory = RunDirectory(links.directory)
+        self._is_first = dist.get_rank() == 0
+        reference = load_model(recipe.model) if recipe.loss.kl else None
+        model = load_model(recipe.model)
+        self._learner = Learner(model, recipe.learner, recipe.loss, recipe.generator.temperature, reference)
+
+    def run(self) -> None:
+        recipe, step = self._recipe, 0
+        metrics = self._warm_start()
+        self._publish(0)
+        self._tell(Stepped(0, metrics))
+        self._pin(0)
+        if recipe.warm_start and recipe.loss.kl:
+            self._checkpoint(0)  # These weights are the reference, and are kept nowhere else.
+        self._tell(Status("Sampling the first batch"))
+
+        while self._step(step + 1):
+            step += 1
+            if step % recipe.eval.every == 0:
+                self._pin(step)
+            if step % recipe.run.checkpoint_every == 0:
+                self._checkpoint(step)
+        if step % recipe.eval.every:
+            self._pin(step)
+        if step % recipe.run.checkpoint_every:
+            self._checkpoint(step)
+        self._tell(Finished())
+
+    def _warm_start(self) -> dict[str, float]:
+        if self._recipe.warm_start is None:
+            return {}
+        episodes = self._get("the demonstrations", self._links.demonstrations)
+        self._tell(Status(f"Warm start on {len(episodes)} demonstrations"))
+        losses = list(self._learner.warm_start(episodes, self._recipe.warm_start, self._recipe.run.seed))
+        return {"warm_start/demonstrations": len(episodes), "warm_start/first_loss": losses[0], "warm_start/last_loss": losses[-1]}
+
+    def _step(self, step: int) -> bool:
+        """False if there is nothing more to train on."""
+        started = time.monotonic()
+        batch = self._next_batch(step)
+        if not batch:
+            return False
+        groups = self._groups([queued.table for queued in batch])
+        arrived = time.monotonic()
+        for group in groups:
+            group.step = step
+            assign_advantages(group, self._recipe.advantage)
+        lr = learning_rate(self._recipe.learner, step, self._recipe.run.steps)
+        figures = self._learner.step(groups, lr) | {"lr": lr}
+        learned = time.monotonic()
+        self._publish(step)
+
+        if self._is_first:
+            counts = self._get("the queue", self._links.queue.advance.remote())
+            self._directory.write_trees(step, groups)
+            if figures["nonfinite"]:
+                self._directory.write_bad_batch(step, groups)
+            seconds = {stage: fmean(queued.seconds[stage] for queued in batch) for stage in batch[0].seconds}
+            seconds |= {"wait": arrived - started, "learn": learned - arrived, "step": time.monotonic() - started}
+            metrics = batch_metrics(groups, version=step - 1)
+            metrics |= {f"learner/{name}": value for name, value in figures.items()}
+            metrics |= {f"flow/{name}": value for name, value in counts.items()}
+            metrics |= {f"time/{name}_s": value for name, value in seconds.items()}
+            self._tell(Stepped(step, metrics))
+        dist.barrier()  # Until the queue has advanced, it would hand out the same batch again.
+        return True
+
+    def _next_batch(self, step: int) -> list[Queued]:
+        seconds = self._recipe.run.timeout_s
+        deadline = time.monotonic() + seconds
+        while (batch := self._get("the queue", self._links.queue.batch.remote(_POLL_S))) is None:
+            if time.monotonic() > deadline:
+                raise RunError(f"Waited {seconds:g} s for the groups of step {step}. Raise run.timeout_s.")
+        return batch
+
+    def _groups(self, tables: list[ray.ObjectRef]) -> list[Group]:
+        return [group for table in self._get("queued groups", tables) for group in from_table(table)]
+
+    def _publish(self, version: int) -> None:
+        if self._is_first:
+            publish(self._links.store, version, self._learner.weights(), self._recipe.run.timeout_s)
+
+    def _pin(self, step: int) -> None:
+        if self._is_first:
+            self._get("earlier evaluations to end", self._links.store.pin.remote(step))
+            self._tell(Pinned(step))
+
+    def _checkpoint(self, step: int) -> None:
+        tensors = self._learner.optimizer.state()
+        if not self._is_first:
+            deque(tensors, maxlen=0)  # Gathering needs every rank.
+            return
+        flow, ready = self._get("the queue", self._links.queue.snapshot.remote())
+        files = {"ready.parquet": to_parquet(self._groups(ready))}
+        save_checkpoint(self._directory.checkpoints, step, tensors, {"flow": flow}, files)
+
+    def _tell(self, event: Event) -> None:
+        if self._is_first:
+            self._links.events.put(event)
+
+    def _get(self, what: str, refs: Any) -> Any:
+        return get_within(self._recipe.run.timeout_s, what, refs)

@@ -1,0 +1,43 @@
+"""The retriever, on Ray Serve."""
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+from ray import serve
+
+from raypipe.config.recipe import RetrieverConfig
+from raypipe.retrieval.index import Hit, open_index
+from raypipe.retrieval.queries import check_query
+
+_BATCH = 64
+
+
+# Serve admits five requests at a time by default, which would never fill a batch.
+@serve.deployment(max_ongoing_requests=4 * _BATCH, max_constructor_retry_count=1, ray_actor_options={"num_cpus": 0})
+class Retriever:
+    def __init__(self, corpus: str, config: RetrieverConfig, store: Path) -> None:
+        self._index = open_index(corpus, config, store)
+        self._top_k = config.top_k
+
+    async def search(self, query: object) -> list[Hit]:
+        # Checked before batching, so that a bad request fails alone.
+        return await self._search_batch(check_query(query))
+
+    @serve.batch(max_batch_size=_BATCH, batch_wait_timeout_s=0.005)
+    async def _search_batch(self, queries: list[str]) -> list[list[Hit]]:
+        # Off the event loop; and batches run one at a time, since an index need not be thread-safe.
+        return await asyncio.to_thread(self._index.search, queries, self._top_k)
+
+
+def start_retriever(name: str, corpus: str, config: RetrieverConfig, store: Path) -> Any:
+    """A handle, once the index is built and served. No HTTP port is opened."""
+    serve.start(proxy_location="Disabled")
+    quiet = {"enable_access_log": False, "log_level": "WARNING"}
+    application = Retriever.options(logging_config=quiet).bind(corpus, config, store)
+    try:
+        return serve.run(application, name=name, route_prefix=None)
+    except RuntimeError as error:
+        deployments = getattr(serve.status().applications.get(name), "deployments", {})
+        causes = "\n".join(deployment.message for deployment in deployments.values())
+        raise RuntimeError(f"The retriever did not start.\n{causes or error}") from None

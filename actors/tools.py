@@ -1,0 +1,38 @@
+"""A search tool: the generators' way to the retriever."""
+
+import asyncio
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from actors.waiting import within
+from raypipe.config.recipe import ToolsConfig
+from raypipe.data.problem import Passage
+from raypipe.envs.search import Search
+from raypipe.envs.search_client import SearchClient
+
+
+class SearchTool:
+    def __init__(self, config: ToolsConfig) -> None:
+        self._client = SearchClient(self._ask_retriever, config)
+        self._connected = asyncio.Event()
+
+    async def connect(self, retriever: Any) -> None:
+        self._retriever = retriever
+        self._connected.set()
+
+    async def search(self, query: str) -> list[Passage]:
+        await self._connected.wait()  # The roles start side by side, and an index may take long to build.
+        return await self._client.search(query)
+
+    async def _ask_retriever(self, query: str) -> list[Passage]:
+        return [hit.passage for hit in await self._retriever.search.remote(query)]
+
+
+def search_through(tools: Sequence[Any], seconds: float) -> Search:
+    async def search(query: str) -> list[Passage]:
+        # A query always goes to the same tool, so the pool's caches do not overlap.
+        tool = tools[zlib.crc32(query.encode()) % len(tools)]
+        return await within(seconds, "a search tool", tool.search.remote(query))
+
+    return search

@@ -1,0 +1,33 @@
+"""Hosts Ray Train. Its workers belong to this actor, so killing it ends them."""
+
+import tempfile
+from typing import Any
+
+from ray.train import RunConfig, ScalingConfig
+from ray.train.torch import TorchConfig, TorchTrainer
+
+from actors.learner import LearnerLinks, LearnerWorker
+from actors.resources import Resources
+from raypipe.config.recipe import Recipe
+
+
+class Trainer:
+    def fit(self, name: str, recipe: Recipe, links: LearnerLinks, resources: Resources) -> None:
+        # Checkpoints are ours, in the run directory; Ray Train only keeps notes here.
+        with tempfile.TemporaryDirectory() as scratch:
+            trainer = TorchTrainer(
+                _train,
+                train_loop_config={"recipe": recipe, "links": links, "threads": resources.threads},
+                torch_config=TorchConfig(timeout_s=int(recipe.run.timeout_s) + 60),
+                scaling_config=ScalingConfig(
+                    num_workers=recipe.learner.workers,
+                    use_gpu=resources.gpus > 0,
+                    resources_per_worker={"CPU": resources.cpus},
+                ),
+                run_config=RunConfig(name=name, storage_path=scratch),
+            )
+            trainer.fit()
+
+
+def _train(config: dict[str, Any]) -> None:
+    LearnerWorker(**config).run()

@@ -1,0 +1,32 @@
+"""Weights to and from the store, as NumPy arrays, which Ray shares without copying."""
+
+import warnings
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+import ray
+import torch
+from torch import Tensor
+
+from actors.waiting import get_within, within
+from raypipe.buckets import in_buckets
+
+
+def publish(store: Any, version: int, weights: Iterable[tuple[str, Tensor]], seconds: float) -> None:
+    what = f"the store to take weights {version}"
+    for bucket in in_buckets(weights):
+        # NumPy has no bf16, so those bits travel as int16.
+        arrays = {
+            name: (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+            for name, tensor in bucket.items()
+        }
+        get_within(seconds, what, store.add_bucket.remote(version, arrays))
+    get_within(seconds, what, store.commit.remote(version))
+
+
+async def fetch(buckets: list[ray.ObjectRef], seconds: float) -> AsyncIterator[dict[str, Tensor]]:
+    for bucket in buckets:
+        arrays = await within(seconds, "a bucket of weights", bucket)
+        with warnings.catch_warnings(action="ignore"):  # The arrays are read-only, and are only read.
+            tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        yield {name: t.view(torch.bfloat16) if t.dtype == torch.int16 else t for name, t in tensors.items()}

@@ -1,0 +1,53 @@
+"""The weight store: owns published weights, so that they outlive the learner that made them."""
+
+from typing import Any
+
+import ray
+
+from actors.waiting import Changes
+
+_MOST_PINNED = 2
+
+
+class WeightStore:
+    """Keeps the newest version, and those pinned for evaluation. Ray frees the rest once nobody reads them."""
+
+    def __init__(self) -> None:
+        self._buckets: dict[int, list[ray.ObjectRef]] = {}
+        self._pinned: set[int] = set()
+        self._newest: int | None = None
+        self._changes = Changes()
+
+    async def add_bucket(self, version: int, bucket: Any) -> None:
+        self._buckets.setdefault(version, []).append(ray.put(bucket))
+
+    async def commit(self, version: int) -> None:
+        self._newest = version
+        self._free()
+
+    async def pin(self, version: int) -> None:
+        """Waits while evaluation is behind, so that pinned versions cannot pile up."""
+        await self._changes.until(lambda: len(self._pinned) < _MOST_PINNED or None, seconds=None)
+        self._pinned.add(version)
+
+    async def unpin(self, version: int) -> None:
+        self._pinned.discard(version)
+        self._free()
+
+    async def newer_than(self, version: int, seconds: float) -> int | None:
+        return await self._changes.until(
+            lambda: self._newest if self._newest is not None and self._newest > version else None, seconds
+        )
+
+    async def buckets(self, version: int | None = None) -> tuple[int, list[ray.ObjectRef]]:
+        """A pinned version, or else the newest."""
+        version = self._newest if version is None else version
+        if version not in self._buckets:
+            raise LookupError(f"The store holds no weights of version {version}.")
+        return version, self._buckets[version]
+
+    def _free(self) -> None:
+        for version in list(self._buckets):
+            if self._newest is not None and version < self._newest and version not in self._pinned:
+                del self._buckets[version]
+        self._changes.announce()

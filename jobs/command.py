@@ -1,0 +1,40 @@
+"""What every command shares: how it prints its result, and how it ends."""
+
+import json
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+from raypipe.errors import InputError, RunError
+from raypipe.secrets import redact
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+
+def new_app(help_text: str | None = None) -> typer.Typer:
+    # Typer's own tracebacks can show local variables, and so secrets.
+    return typer.Typer(help=help_text, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def print_result(result: dict[str, Any], in_words: str, as_json: bool) -> None:
+    print(json.dumps(result) if as_json else in_words)
+
+
+@contextmanager
+def exit_status() -> Iterator[None]:
+    """2 for bad input, 130 for an interruption and 1 for any other failure."""
+    try:
+        yield
+    except (InputError, RunError) as error:
+        print(redact(f"Error: {error}"), file=sys.stderr)
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    except Exception:
+        print(redact(traceback.format_exc()), file=sys.stderr)
+        raise typer.Exit(1) from None

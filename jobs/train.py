@@ -1,0 +1,36 @@
+"""Train an agent: `raypipe train`, or `python -m jobs.train`."""
+
+import shlex
+from typing import Annotated
+
+import typer
+
+from jobs.command import AsJson, exit_status, new_app, print_result
+
+app = new_app()
+
+
+@app.command()
+def train(
+    recipe: Annotated[str, typer.Argument(help="A shipped recipe's name, such as quickstart, or a YAML file.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(help="Settings to change, such as run.steps=20.", metavar="[KEY=VALUE]...")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train an agent by reinforcement learning."""
+    with exit_status():
+        # Imported late, so that --help and a misspelt key are answered at once.
+        from raypipe.config.loading import load_recipe
+
+        loaded = load_recipe(recipe, overrides or [])
+
+        from actors.run import run_recipe
+        from raypipe.runs.closing import closing_words
+
+        summary = run_recipe(loaded)
+        print_result(summary, closing_words(summary, loaded, f"raypipe train {shlex.quote(recipe)}"), as_json)
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,128 @@
+"""What may be sampled and what is trained next, so that no token is staler than the bound."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from raypipe.config.recipe import FlowConfig
+from raypipe.errors import RunError
+from raypipe.flow.ledger import Entry, Ledger, State
+
+_FEWEST_DROPS_TO_GIVE_UP = 32
+
+
+@dataclass(frozen=True)
+class Lease:
+    ticket: int
+    attempt: int
+    min_version: int
+
+
+class Admission:
+    """`version` counts the batches consumed, and names the weights that will train the next one.
+
+    The time is passed in, so every behaviour can be tested without waiting.
+    """
+
+    def __init__(self, config: FlowConfig, steps: int, tickets: int | None = None) -> None:
+        self.ledger = Ledger()
+        self.version = 0
+        self.counts = Counter(stale=0, reissued=0, dropped=0)
+        self._config = config
+        self._steps = steps
+        self._tickets = float("inf") if tickets is None else tickets
+        self._batch: list[int] | None = None
+        self._drops_in_a_row = 0
+
+    def lease(self, now: float) -> Lease | None:
+        entry = next(iter(self.ledger.having(State.PENDING)), None)
+        if entry is None:
+            if not self._has_room():
+                return None
+            entry = self.ledger.admit()
+        entry.state, entry.version, entry.deadline = State.LEASED, self.version, now + self._config.lease_s
+        entry.attempt += 1
+        return Lease(entry.ticket, entry.attempt, self.version)
+
+    def complete(self, lease: Lease, oldest_version: int, size: int) -> bool:
+        """False if the result is not wanted."""
+        entry = self.ledger.leased(lease.ticket, lease.attempt)
+        if entry is None:
+            return False
+        entry.state, entry.version, entry.size = State.READY, oldest_version, size
+        self._drops_in_a_row = 0
+        return True
+
+    def fail(self, lease: Lease, reason: str, retry: bool = True) -> None:
+        """A reissue keeps its slot, and a drop returns it."""
+        entry = self.ledger.leased(lease.ticket, lease.attempt)
+        if entry is None:
+            return
+        entry.failures += 1
+        if retry and entry.failures < self._config.attempts:
+            entry.state = State.PENDING
+            self.counts["reissued"] += 1
+        else:
+            self.ledger.close(entry.ticket, reason)
+            self.counts["dropped"] += 1
+            self._drops_in_a_row += 1
+
+    def expire(self, now: float) -> None:
+        for entry in self.ledger.having(State.LEASED):
+            if entry.deadline <= now:
+                reason = f"no result came within flow.lease_s = {self._config.lease_s:g} s"
+                self.fail(Lease(entry.ticket, entry.attempt, entry.version), reason)
+
+    def batch(self) -> list[int] | None:
+        """The tickets of the next step, the same until `advance`. None: not yet. Empty: the work is over."""
+        if self._batch is None:
+            self._batch = self._assemble()
+        return self._batch
+
+    def advance(self) -> None:
+        """The batch has been trained, and the weights that came of it are published."""
+        for ticket in self._batch or ():
+            self.ledger.close(ticket)
+        self._batch = None
+        self.version += 1
+
+    def _has_room(self) -> bool:
+        size, ledger = self._config.groups_per_step, self.ledger
+        batches = min(self._config.max_staleness + 1, self._steps - self.version)
+        if ledger.issued >= self._tickets or len(ledger.open) >= batches * size or self._is_hopeless():
+            return False
+        queued = sum(entry.size for entry in ledger.having(State.READY))
+        return queued < self._config.max_queue_bytes or len(ledger.open) < size
+
+    def _is_hopeless(self) -> bool:
+        # Quick failures overtake slow successes, so a streak counts only once nothing else is under way.
+        return self._drops_in_a_row >= _FEWEST_DROPS_TO_GIVE_UP
+
+    def _assemble(self) -> list[int] | None:
+        size, ledger = self._config.groups_per_step, self.ledger
+        if self.version >= self._steps:
+            return []
+        oldest_allowed = self.version - self._config.max_staleness
+        for entry in ledger.having(State.READY):
+            if entry.version < oldest_allowed:
+                entry.state, entry.was_stale = State.PENDING, True
+                self.counts["stale"] += 1
+        if any(entry.was_stale and entry.version <= oldest_allowed for entry in ledger.having(State.LEASED)):
+            return None  # Its last chance. To go on without it would favour the quick problems.
+
+        ready = sorted(ledger.having(State.READY), key=_urgency)
+        if len(ready) < size:
+            if len(ready) < len(ledger.open):
+                return None
+            exhausted = ledger.issued >= self._tickets
+            if self._is_hopeless() or (exhausted and len(ledger.dropped) == ledger.issued):
+                raise RunError(
+                    f"The last {self._drops_in_a_row} problems were all dropped. "
+                    f"The commonest reason: {ledger.commonest_drop()}."
+                )
+            if not exhausted:
+                return None
+        return [entry.ticket for entry in ready[:size]]
+
+
+def _urgency(entry: Entry) -> tuple[int, bool, int]:
+    return entry.version, not entry.was_stale, entry.ticket

@@ -1,0 +1,11 @@
+"""What counts as a query."""
+
+MAX_QUERY_CHARACTERS = 100_000
+
+
+def check_query(query: object) -> str:
+    if not isinstance(query, str):
+        raise TypeError(f"A query must be text, not {type(query).__name__}.")
+    if len(query) > MAX_QUERY_CHARACTERS:
+        raise ValueError(f"A query may have at most {MAX_QUERY_CHARACTERS} characters.")
+    return query.encode(errors="replace").decode()

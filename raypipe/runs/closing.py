@@ -1,0 +1,35 @@
+"""What a finished run says: what improved, and what to try next."""
+
+import shlex
+from typing import Any
+
+from raypipe.config.recipe import Recipe
+
+_GRPO = "expansion.kind=chains expansion.chains=6 advantage=group"
+
+
+def closing_words(summary: dict[str, Any], recipe: Recipe, command: str) -> str:
+    lines = [f"Trained {summary['steps']} steps in {summary['seconds'] / 60:.1f} minutes."]
+    split, history = ("test", summary["eval"]) if summary["eval"] else ("validation", summary["validation"])
+    if len(history) > 1:
+        first, last = history[0], history[-1]
+        lines.append(f"On {last['n']} held-out {split} questions, from step 0 to step {last['step']}:")
+        lines += [_change(name, metric, first, last) for metric, name in (("em", "exact match"), ("f1", "F1"))]
+    control = "expansion.kind=random advantage=tree+group" if recipe.expansion.kind == "chains" else _GRPO
+    lines += [
+        f"Trees, predictions and checkpoints are in {summary['dir']}",
+        "",
+        "Try next:",
+        f"  see the curves       mlflow ui --backend-store-uri {shlex.quote(summary['mlflow']['uri'])}",
+        f"  trees or chains?     {command} {control}",
+        f"  your own questions   {command} data.train=questions.jsonl data.corpus=corpus.jsonl",
+    ]
+    return "\n".join(lines)
+
+
+def _change(name: str, metric: str, first: dict[str, Any], last: dict[str, Any]) -> str:
+    line = f"  {name:<12} {first[metric]:.3f} -> {last[metric]:.3f}"
+    if gain := last.get(f"{metric}_gain"):
+        verdict = "improved" if gain["low"] > 0 else "got worse" if gain["high"] < 0 else "no clear change"
+        line += f"  {verdict}: {gain['mean']:+.3f} (95% interval {gain['low']:+.3f} to {gain['high']:+.3f})"
+    return line

@@ -1,0 +1,90 @@
+"""The run directory: the names and forms of its files."""
+
+import json
+import secrets
+import tempfile
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import yaml
+
+from raypipe.config.recipe import Recipe, RunConfig
+from raypipe.data.records import to_json_lines
+from raypipe.errors import InputError
+from raypipe.evaluation.predictions import Prediction
+from raypipe.secrets import redact
+from raypipe.storage import Folder
+from raypipe.tree import Group
+from raypipe.tree_arrow import to_table
+
+FORMAT = 1
+
+
+def new_location(config: RunConfig) -> str:
+    """Where a run will be kept. A place that holds anything is refused, so nothing is overwritten."""
+    location = config.dir or f"runs/{config.name}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+    folder = Folder(location)
+    try:
+        names = folder.names()
+    except OSError as error:
+        raise InputError(redact(f"run.dir {location} cannot be used: {error}")) from None
+    if names:
+        raise InputError(redact(f"run.dir {location} is not empty. Choose a new one, or remove it."))
+    return folder.location
+
+
+def public_values(recipe: Recipe) -> dict[str, Any]:
+    """The recipe as plain values, with no secret in it."""
+    return _redacted(recipe.model_dump(mode="json"))
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redacted(item) for item in value]
+    return redact(value) if isinstance(value, str) else value
+
+
+def to_parquet(groups: Iterable[Group]) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(to_table(groups), sink, compression="zstd")
+    return sink.getvalue().to_pybytes()
+
+
+class RunDirectory:
+    def __init__(self, location: str) -> None:
+        self.folder = Folder(location)
+        self.checkpoints = self.folder / "checkpoints"
+
+    def write_config(self, recipe: Recipe) -> None:
+        text = yaml.safe_dump(public_values(recipe), sort_keys=False, allow_unicode=True)
+        try:
+            self.folder.write("config.yaml", text.encode())
+        except OSError as error:
+            raise InputError(redact(f"Cannot write to run.dir {self.folder.location}: {error}")) from None
+
+    def write_tokenizer(self, tokenizer: Any) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            tokenizer.save_pretrained(scratch)
+            for path in filter(Path.is_file, Path(scratch).rglob("*")):
+                self.folder.write(f"tokenizer/{path.relative_to(scratch)}", path.read_bytes())
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        self.folder.write("summary.json", json.dumps(summary, indent=2).encode())
+
+    def write_metrics(self, lines: Iterable[dict[str, float]]) -> None:
+        self.folder.write("metrics.jsonl", to_json_lines(lines))
+
+    def write_predictions(self, split: str, step: int, predictions: Sequence[Prediction]) -> None:
+        self.folder.write(f"eval/{split}-{step:06d}.jsonl", to_json_lines(map(vars, predictions)))
+
+    def write_trees(self, step: int, groups: Sequence[Group]) -> None:
+        self.folder.write(f"trees/step-{step:06d}.parquet", to_parquet(groups))
+
+    def write_bad_batch(self, step: int, groups: Sequence[Group]) -> None:
+        self.folder.write(f"bad_batches/step-{step:06d}.parquet", to_parquet(groups))

@@ -1,0 +1,78 @@
+"""What a run shows while it works: a live line on a terminal, plain lines anywhere else."""
+
+import time
+from collections import deque
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import IO, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+
+_RECENT_STEPS = 20
+
+
+def bottleneck(metrics: Mapping[str, float]) -> str:
+    """The learner, unless it spent much of the step waiting; then the stage where groups spent longest."""
+    if metrics["time/wait_s"] < 0.25 * metrics["time/step_s"]:
+        return "learning"
+    if metrics["time/evaluating_s"] > 0.5 * metrics["time/wait_s"]:
+        return "evaluation"
+    return max(("generation", "tools", "judging"), key=lambda stage: metrics[f"time/{stage}_s"])
+
+
+class Display:
+    def __init__(self, stream: IO[str], steps: int) -> None:
+        self._console = Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._is_live = self._console.is_interactive
+        self._steps = steps
+        self._step_ends: deque[float] = deque(maxlen=_RECENT_STEPS)
+        self._progress = Progress(
+            SpinnerColumn(),
+            BarColumn(bar_width=12),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._task = self._progress.add_task("", total=steps)
+
+    def __enter__(self) -> Self:
+        if self._is_live:
+            self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_live:
+            self._progress.stop()
+
+    def note(self, text: str) -> None:
+        """A line that stays."""
+        self._console.print(text)
+
+    def status(self, text: str) -> None:
+        """What is going on now."""
+        if self._is_live:
+            self._progress.update(self._task, description=text)
+        else:
+            self.note(text)
+
+    def step(self, step: int, metrics: Mapping[str, float]) -> None:
+        ends = self._step_ends
+        ends.append(time.monotonic())
+        pace = (ends[-1] - ends[0]) / (len(ends) - 1) if len(ends) > 1 else metrics["time/step_s"]
+        left = timedelta(seconds=round(pace * (self._steps - step)))
+        text = f"reward {metrics['reward/mean']:.2f}  {left} left  bottleneck: {bottleneck(metrics)}"
+        self._progress.update(self._task, completed=step)
+        self.status(text if self._is_live else f"step {step}/{self._steps}  {text}")
+        if metrics["learner/nonfinite"]:
+            self.note(f"step {step}: a gradient was not finite, so its update was skipped (see bad_batches/)")
+
+    def evaluation(self, split: str, step: int, figures: Mapping[str, float]) -> None:
+        failed = f", {figures['failed']} more failed" if figures["failed"] else ""
+        self.note(
+            f"{split} at step {step}: exact match {figures['em']:.3f}  F1 {figures['f1']:.3f}  "
+            f"well formed {figures['well_formed']:.2f}  ({figures['n']} questions{failed})"
+        )

@@ -1,0 +1,87 @@
+"""Everything that a run reads, loaded and checked before anything is started."""
+
+import itertools
+import random
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+
+from raypipe.config.recipe import DenseConfig, Recipe
+from raypipe.data.files import read_corpus, write_dataset
+from raypipe.data.problem import Problem
+from raypipe.data.splits import load_splits
+from raypipe.data.world import generate_world
+from raypipe.envs.demonstrations import Script, read_scripts
+from raypipe.errors import InputError
+from raypipe.hub import fetch_model
+from raypipe.runs.directory import RunDirectory, new_location
+from raypipe.storage import absolute
+
+_CORPUS_ROWS_CHECKED = 100_000  # The rest are checked as the index is built.
+
+
+@dataclass(frozen=True)
+class Inputs:
+    recipe: Recipe  # with paths that hold in any process
+    directory: RunDirectory
+    train: list[Problem]
+    held_out: dict[str, list[Problem]]  # the splits to evaluate on
+    scripts: list[Script]
+    corpus: str
+
+    def create_directory(self) -> None:
+        from raypipe.text import Codec
+
+        tokenizer = Codec(self.recipe.model.name).tokenizer
+        self.directory.write_config(self.recipe)
+        self.directory.write_tokenizer(tokenizer)
+        if self.recipe.data.world and not self.recipe.data.corpus:
+            write_dataset(generate_world(self.recipe.data.world), self.directory.folder / "world")
+
+
+def load_inputs(recipe: Recipe) -> Inputs:
+    """Writes nothing. The checks that need torch come last, so that a slip in a path is reported at once."""
+    directory = RunDirectory(new_location(recipe.run))
+    splits = load_splits(recipe.data)
+    if recipe.data.corpus:
+        deque(itertools.islice(read_corpus(recipe.data.corpus), _CORPUS_ROWS_CHECKED), maxlen=0)
+    corpus = absolute(recipe.data.corpus or (directory.folder / "world/corpus.jsonl").location)
+    scripts = _scripts(recipe, splits["train"])
+    held_out = {split: _at_most(splits[split], recipe.eval.limit) for split in recipe.eval.splits if splits[split]}
+
+    values = recipe.model_dump()
+    values["run"]["dir"] = directory.folder.location
+    values["model"]["name"] = _fetched(recipe.model.name)
+    if isinstance(recipe.retriever, DenseConfig):
+        values["retriever"]["encoder"] = _fetched(recipe.retriever.encoder)
+
+    from raypipe.models import check_model
+
+    check_model(recipe.model.name, recipe.env.max_context_tokens)
+    return Inputs(Recipe.model_validate(values), directory, splits["train"], held_out, scripts, corpus)
+
+
+def _fetched(model: str) -> str:
+    folder = fetch_model(model)
+    return str(folder) if Path(model).expanduser().is_dir() else model
+
+
+def _at_most(problems: list[Problem], limit: int | None) -> list[Problem]:
+    """A fixed sample, since the first rows of a file are often all of one kind."""
+    if limit is None or limit >= len(problems):
+        return problems
+    return [problems[row] for row in sorted(random.Random(0).sample(range(len(problems)), limit))]
+
+
+def _scripts(recipe: Recipe, train: list[Problem]) -> list[Script]:
+    config = recipe.warm_start
+    if config is None:
+        return []
+    if config.file:
+        return read_scripts(config.file)[: config.demonstrations]
+    if (count := sum(bool(problem.evidence) for problem in train)) < (config.demonstrations or 0):
+        raise InputError(
+            f"warm_start.demonstrations is {config.demonstrations}, but {count} training questions have "
+            "`evidence` to derive one from. Lower it, set warm_start.file, or set warm_start=null."
+        )
+    return []

@@ -1,0 +1,78 @@
+"""One run in MLflow."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from filelock import FileLock
+
+from raypipe.config.recipe import Recipe
+from raypipe.errors import InputError
+from raypipe.runs.directory import public_values
+from raypipe.secrets import redact
+from raypipe.storage import home
+
+_log = logging.getLogger(__name__)
+
+
+class Tracker:
+    """A store that cannot be reached stops a run from starting, but not from going on."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        # MLflow reads these on import. Its own retries would hold up every step for minutes.
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+        os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
+        from mlflow import MlflowClient
+
+        given = recipe.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
+        self.uri = given or f"sqlite:///{home() / 'mlflow.db'}"
+        self.run_id: str | None = None
+        self._recipe = recipe
+        try:
+            home().mkdir(parents=True, exist_ok=True)
+            with FileLock(home() / "mlflow.lock"):  # Two runs must not both create the tables.
+                self._client = MlflowClient(self.uri)
+                found = self._client.get_experiment_by_name(recipe.tracking.experiment)
+                artifacts = None if given else (home() / "artifacts").as_uri()
+                self._experiment = (
+                    found.experiment_id if found else self._client.create_experiment(recipe.tracking.experiment, artifacts)
+                )
+        except Exception as error:  # Each kind of store raises errors of its own.
+            raise InputError(redact(f"Cannot use MLflow at {self.uri}. Check tracking.uri. ({error})")) from None
+        if found and found.lifecycle_stage == "deleted":
+            raise InputError(f"The MLflow experiment {found.name} is deleted. Set another tracking.experiment.")
+
+    def start(self) -> None:
+        from mlflow.entities import Param
+
+        self.run_id = self._client.create_run(self._experiment, run_name=self._recipe.run.name).info.run_id
+        params = [Param(key, value) for key, value in _flat(public_values(self._recipe))]
+        self._client.log_batch(self.run_id, params=params)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        self._try("log_batch", metrics=[Metric(name, value, now, step) for name, value in metrics.items()])
+
+    def end(self, status: str, error: str | None) -> None:
+        if error:
+            self._try("set_tag", "error", error[-2000:])
+        self._try("set_terminated", {"finished": "FINISHED", "interrupted": "KILLED"}.get(status, "FAILED"))
+
+    def _try(self, method: str, *arguments: Any, **options: Any) -> None:
+        try:
+            getattr(self._client, method)(self.run_id, *arguments, **options)
+        except Exception as error:
+            _log.warning("MLflow's %s failed: %s", method, redact(str(error)))
+
+
+def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, str(value)[:6000]
