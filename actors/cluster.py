@@ -16,8 +16,7 @@ _LOCAL_DEFAULTS = {
     "RAY_COLOR_PREFIX": "0",
     "TOKENIZERS_PARALLELISM": "false",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "OMP_WAIT_POLICY": "PASSIVE",  # Roles share the cores, so an idle thread must not spin.
-    "THP_MEM_ALLOC_ENABLE": "1",  # Page faults on large tensors otherwise cost a third of a CPU step.
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # One more process with torch in it, for what cannot happen here.
 }
 
 

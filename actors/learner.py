@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from actors.events import Event, Finished, Pinned, Status, Stepped
 from actors.queue import Queued
+from actors.resources import Resources
 from actors.waiting import get_within
 from actors.weight_transfer import publish
 from raypipe.config.recipe import Recipe
@@ -43,9 +44,8 @@ class LearnerLinks:
 class LearnerWorker:
     """Every rank trains; the first also publishes, records and reports."""
 
-    def __init__(self, recipe: Recipe, links: LearnerLinks, threads: int) -> None:
-        torch.set_num_threads(threads)
-        self._recipe, self._links = recipe, links
+    def __init__(self, recipe: Recipe, links: LearnerLinks, resources: Resources) -> None:
+        self._recipe, self._links, self._resources = recipe, links, resources
         self._directory = RunDirectory(links.directory)
         self._is_first = dist.get_rank() == 0
         reference = load_model(recipe.model) if recipe.loss.kl else None
@@ -54,7 +54,9 @@ class LearnerWorker:
 
     def run(self) -> None:
         recipe, step = self._recipe, 0
+        torch.set_num_threads(self._resources.threads_alone)
         metrics = self._warm_start()
+        torch.set_num_threads(self._resources.threads)
         self._publish(0)
         self._tell(Stepped(0, metrics))
         self._pin(0)

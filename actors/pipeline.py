@@ -20,7 +20,7 @@ from actors.queue import Queue
 from actors.resources import share_out
 from actors.retriever import start_retriever
 from actors.tools import SearchTool
-from actors.trainer import Trainer
+from actors.trainer import fit
 from actors.waiting import within
 from actors.weights import WeightStore
 from raypipe.agent import together
@@ -68,18 +68,16 @@ class Pipeline:
         tools = [self._start(f"search-{n}", SearchTool, recipe.tools) for n in range(recipe.tools.workers)]
         judges = [self._start(f"judge-{n}", Judge, recipe.reward, queue) for n in range(recipe.judges.workers)]
         links = (recipe, for_generator.threads, queue, self._store, tools, judges)
-        self._generators = [
-            self._start(f"generator-{n}", Generator, *links, num_cpus=for_generator.cpus, num_gpus=for_generator.gpus)
-            for n in range(recipe.generator.workers)
-        ]
+        needs = {"num_cpus": for_generator.cpus, "num_gpus": for_generator.gpus, "runtime_env": for_generator.runtime_env}
+        self._generators = [self._start(f"generator-{n}", Generator, *links, **needs) for n in range(recipe.generator.workers)]
         events = Mailbox(actor_options={"num_cpus": 0})
         self._actors["events"] = events.actor
         watched = dict(self._actors)
         learner_links = LearnerLinks(inputs.directory.folder.location, queue, self._store, events, self._demonstrations())
-        fit = self._start("learner", Trainer).fit.remote(self._name, recipe, learner_links, for_learner)
+        learner = asyncio.wrap_future(_in_background(fit, self._name, recipe, learner_links, for_learner))
 
         pinned: asyncio.Queue[int | None] = asyncio.Queue()
-        work = asyncio.ensure_future(together([self._follow(events, pinned), self._evaluate(pinned), fit]))
+        work = asyncio.ensure_future(together([self._follow(events, pinned), self._evaluate(pinned), learner]))
         forever = asyncio.ensure_future(
             together([self._connect(tools), self._watch(watched), *(each.run.remote() for each in self._generators)])
         )

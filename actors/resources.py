@@ -1,10 +1,16 @@
 """What the roles that run a model ask of the cluster."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import ray
 
 from raypipe.config.recipe import Recipe
 from raypipe.errors import InputError
+
+
+_JEMALLOC = Path(ray.__file__).parent / "core" / "libjemalloc.so"
 
 
 @dataclass(frozen=True)
@@ -14,6 +20,8 @@ class Resources:
     cpus: float
     gpus: int
     threads: int
+    threads_alone: int  # while the other role has nothing to do
+    runtime_env: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
 def share_out(recipe: Recipe, cluster: Mapping[str, float]) -> tuple[Resources, Resources]:
@@ -27,11 +35,24 @@ def share_out(recipe: Recipe, cluster: Mapping[str, float]) -> tuple[Resources, 
                 f"Each generator and learner worker needs a GPU: {needed} in all, and there are {gpus}. "
                 "Lower generator.workers or learner.workers, or set model.device=cpu."
             )
-        each = Resources(cpus=min(1, cores / needed), gpus=1, threads=max(1, cores // needed))
+        each = Resources(round(min(1, cores / needed / 2), 3), gpus=1, threads=1, threads_alone=1)
         return each, each
-    # Little is reserved, since the roles take turns at being busy: the learner may use every core.
-    cpus = round(min(0.25, cores / needed / 2), 3)
-    return (
-        Resources(cpus, gpus=0, threads=max(1, cores // 2 // generators)),
-        Resources(cpus, gpus=0, threads=max(1, cores // learners)),
-    )
+
+    def on_cpus(workers: int) -> Resources:
+        # Each role computes on half of the cores. It reserves fewer, so that any number of workers fits.
+        cpus = round(min(0.25, cores / needed / 2), 3)
+        threads, alone = max(1, cores // 2 // workers), max(1, cores // workers)
+        return Resources(cpus, 0, threads, alone, _keep_freed_memory())
+
+    return on_cpus(generators), on_cpus(learners)
+
+
+def _keep_freed_memory() -> dict[str, dict[str, str]]:
+    """glibc gives each large tensor's pages back and faults them in again, which can double a CPU step.
+
+    Ray ships jemalloc, which can be told to hold on to them for a while.
+    """
+    if not _JEMALLOC.is_file():
+        return {}
+    settings = "narenas:1,oversize_threshold:0,dirty_decay_ms:20000"
+    return {"env_vars": {"LD_PRELOAD": str(_JEMALLOC), "MALLOC_CONF": settings}}

@@ -1,4 +1,4 @@
-"""Hosts Ray Train. Its workers belong to this actor, so killing it ends them."""
+"""Runs the learner's workers under Ray Train."""
 
 import tempfile
 from typing import Any
@@ -11,22 +11,22 @@ from actors.resources import Resources
 from raypipe.config.recipe import Recipe
 
 
-class Trainer:
-    def fit(self, name: str, recipe: Recipe, links: LearnerLinks, resources: Resources) -> None:
-        # Checkpoints are ours, in the run directory; Ray Train only keeps notes here.
-        with tempfile.TemporaryDirectory() as scratch:
-            trainer = TorchTrainer(
-                _train,
-                train_loop_config={"recipe": recipe, "links": links, "threads": resources.threads},
-                torch_config=TorchConfig(timeout_s=int(recipe.run.timeout_s) + 60),
-                scaling_config=ScalingConfig(
-                    num_workers=recipe.learner.workers,
-                    use_gpu=resources.gpus > 0,
-                    resources_per_worker={"CPU": resources.cpus},
-                ),
-                run_config=RunConfig(name=name, storage_path=scratch),
-            )
-            trainer.fit()
+def fit(name: str, recipe: Recipe, links: LearnerLinks, resources: Resources) -> None:
+    """Blocks until the workers end, as they also do once the actors that they call are gone."""
+    # Checkpoints are ours, in the run directory; Ray Train only keeps notes here.
+    with tempfile.TemporaryDirectory() as scratch:
+        trainer = TorchTrainer(
+            _train,
+            train_loop_config={"recipe": recipe, "links": links, "resources": resources},
+            torch_config=TorchConfig(timeout_s=int(recipe.run.timeout_s) + 60),
+            scaling_config=ScalingConfig(
+                num_workers=recipe.learner.workers,
+                use_gpu=resources.gpus > 0,
+                resources_per_worker={"CPU": resources.cpus},
+            ),
+            run_config=RunConfig(name=name, storage_path=scratch, worker_runtime_env=resources.runtime_env),
+        )
+        trainer.fit()
 
 
 def _train(config: dict[str, Any]) -> None:

@@ -15,6 +15,9 @@ expansion:
   kind: random
 reward:
   metric: f1
+generator:
+  cache_tokens: 16384
+  batch_tokens: 512
 retriever:
   kind: bm25
   top_k: 1
@@ -23,7 +26,7 @@ flow:
   max_staleness: 1
 learner:
   lr: 2e-5
-  micro_batch_tokens: 1024
+  micro_batch_tokens: 384
 warm_start:
   demonstrations: 24
 eval:

@@ -2,7 +2,8 @@
 
 import re
 
-_USER_INFO = re.compile(r"(?<=://)[^/\s]+@")
+# A password may itself hold / or @.
+_USER_INFO = re.compile(r"(?<=://)(?:[^/\s:]*:\S*|[^/\s]+)@")
 _SECRET_OPTION = re.compile(r"(?i)([?&][\w.-]*(?:password|pwd|secret|token|key|sig)[\w.-]*=)[^&\s\"']+")
 
 

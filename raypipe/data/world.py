@@ -18,29 +18,24 @@ _GOODS = [
 ]
 
 _PERSON_PASSAGES = [
-    "{name} is a {job} who was born in {birthplace} and lives in {home}.",
-    "{name}, a {job}, lives in {home} but was born in {birthplace}.",
-    "Born in {birthplace}, the {job} {name} now lives in {home}.",
+    "{name} is a {job} who was born in {birthplace} and is married to {spouse}.",
+    "{name}, a {job} married to {spouse}, was born in {birthplace}.",
 ]
 _TOWN_PASSAGES = [
     "{name} lies on the river {river}, was founded by {founder} and exports {export}.",
-    "{name}, founded by {founder}, exports {export} along the river {river}.",
-    "{name} exports {export}, stands on the river {river} and was founded by {founder}.",
+    "{name}, founded by {founder}, exports {export} and stands on the river {river}.",
 ]
 _PERSON_QUESTIONS = {
     "job": ["What is the job of {}?", "What does {} do for a living?", "Which trade does {} follow?"],
-    "birthplace": ["Where was {} born?", "What is the birthplace of {}?", "Which town is {} a native of?"],
-    "home": ["Where does {} live?", "In which town does {} reside?", "Which town is {} settled in today?"],
+    "birthplace": ["Where was {} born?", "What is the birthplace of {}?", "Which town does {} come from?"],
+    "spouse": ["Who is married to {}?", "Whom did {} marry?", "Who is the spouse of {}?"],
 }
 _TOWN_QUESTIONS = {
     "river": ["Which river runs through {}?", "On what river is {}?", "What waterway passes {}?"],
     "founder": ["Who founded {}?", "Who is the founder of {}?", "Who established {}?"],
     "export": ["What is exported by {}?", "Which goods come from {}?", "What is sold abroad by {}?"],
 }
-_TOWN_OF = {
-    "birthplace": ["the town where {} was born", "the birthplace of {}", "the native town of {}"],
-    "home": ["the town where {} lives", "the town in which {} resides", "the current home of {}"],
-}
+_TOWN_OF = ["the town where {} was born", "the birthplace of {}", "the home town of {}"]
 _SHARES = {"test": 0.2, "validation": 0.1}  # of the people
 _QUESTIONS_A_PERSON = 2
 
@@ -70,16 +65,15 @@ def generate_world(config: WorldConfig) -> Dataset:
     def subject(passages: list[str], **facts: str) -> _Subject:
         return _Subject(facts, Evidence(facts["name"], rng.choice(passages).format(**facts)))
 
-    taken.update(name.title() for name in (*_JOBS, *_GOODS, "lives", "river"))
+    taken.update(name.title() for name in (*_JOBS, *_GOODS, "river"))
     towns = {
         name: subject(_TOWN_PASSAGES, name=name, river=word(), founder=word(), export=rng.choice(_GOODS))
         for name in [word() for _ in range(config.towns)]
     }
     people, town_names = [], list(towns)
     for _ in range(config.people):
-        birthplace, home = rng.sample(town_names, 2)
-        name, job = f"{word()} {word()}", rng.choice(_JOBS)
-        people.append(subject(_PERSON_PASSAGES, name=name, job=job, birthplace=birthplace, home=home))
+        name, job, town = f"{word()} {word()}", rng.choice(_JOBS), rng.choice(town_names)
+        people.append(subject(_PERSON_PASSAGES, name=name, job=job, birthplace=town, spouse=word()))
 
     # A generator of its own, so that withholding changes nothing else in the world.
     withheld = set(random.Random(config.seed).sample(range(len(people)), round(config.withheld * len(people))))
@@ -103,9 +97,8 @@ def _questions(
         (rng.choice(wordings).format(name), person.facts[fact], (person.evidence,))
         for fact, wordings in _PERSON_QUESTIONS.items()
     ]
-    for link, phrases in _TOWN_OF.items():
-        town = towns[person.facts[link]]
-        for fact, wordings in _TOWN_QUESTIONS.items():
-            question = rng.choice(wordings).format(rng.choice(phrases).format(name))
-            questions.append((question, town.facts[fact], (person.evidence, town.evidence)))
+    town = towns[person.facts["birthplace"]]
+    for fact, wordings in _TOWN_QUESTIONS.items():
+        question = rng.choice(wordings).format(rng.choice(_TOWN_OF).format(name))
+        questions.append((question, town.facts[fact], (person.evidence, town.evidence)))
     return rng.sample(questions, _QUESTIONS_A_PERSON)

@@ -10,13 +10,16 @@ from transformers import PreTrainedModel
 from raypipe.learning.packing import Pack
 from raypipe.models import has_only_attention
 
-_LOGITS_A_CHUNK = 1 << 24
+_LOGITS_A_CHUNK = 1 << 23
+# On a CPU, plain attention trains faster than the fused kernel, and up to here its memory is small.
+_LONGEST_EAGER = 512
 
 
 class Scorer(nn.Module):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model.eval()  # Dropout stays off.
+        self._fused_attention = "sdpa" if model._supports_sdpa else "eager"
         window = getattr(model.config, "sliding_window", None) or float("inf")
         # The longest path that the tree mask serves exactly.
         self.longest_shared = window if has_only_attention(type(model), model.config) else 0
@@ -27,6 +30,8 @@ class Scorer(nn.Module):
     def forward(self, pack: Pack, temperature: float, train_entropy: bool = False) -> tuple[Tensor, Tensor]:
         """A log-probability and an entropy for each written token of each path."""
         device = self.model.device
+        is_small = device.type == "cpu" and len(pack.tokens) <= _LONGEST_EAGER
+        self.model.set_attn_implementation("eager" if is_small else self._fused_attention)
         hidden = self.model.base_model(
             input_ids=torch.tensor([pack.tokens], device=device),
             position_ids=torch.tensor([pack.positions], device=device),

@@ -24,6 +24,7 @@ class ZeroOptimizer:
 
     def __init__(self, module: nn.Module, config: LearnerConfig) -> None:
         first = next(module.parameters())
+        is_bf16 = first.dtype == torch.bfloat16
         os.environ["DS_ACCELERATOR"] = first.device.type  # Read on import; DeepSpeed would otherwise guess.
         os.environ.setdefault("LOCAL_RANK", "0")
         import deepspeed
@@ -41,12 +42,14 @@ class ZeroOptimizer:
                 "train_micro_batch_size_per_gpu": 1,
                 "managed_gradient_accumulation": False,
                 "gradient_clipping": config.grad_clip,
-                "bf16": {"enabled": first.dtype == torch.bfloat16},
+                "bf16": {"enabled": is_bf16, "immediate_grad_update": True},
                 "data_types": {"grad_accum_dtype": "fp32"},
-                "zero_optimization": {"stage": 2, "reduce_bucket_size": _BUCKET_ELEMENTS},
+                "zero_optimization": {"stage": 1, "reduce_bucket_size": _BUCKET_ELEMENTS},
                 "steps_per_print": 2**62,
             },
         )[0]
+        if is_bf16 and dist.get_world_size() == 1:
+            self.engine.enable_backward_allreduce = False  # It would only copy the whole gradient and back.
         # DeepSpeed casts buffers too, and rotary frequencies in bf16 are not the sampler's.
         for name, buffer in module.named_buffers():
             buffer.data = buffers[name]

@@ -1,0 +1,193 @@
+"""Whole runs, on real Ray, DeepSpeed and MLflow, with a tiny model."""
+
+import json
+import asyncio
+
+from raypipe.config.recipe import Bm25Config
+from raypipe.data.problem import Problem
+from raypipe.retrieval.index import open_index
+from tests.scripted import episode, scripted_agent
+
+import threading
+import time
+from collections import Counter
+from types import SimpleNamespace
+
+import pyarrow.parquet as pq
+import pytest
+import ray
+import torch
+from mlflow import MlflowClient
+from ray import serve
+
+from actors.run import run_recipe
+from raypipe.config.loading import load_recipe
+from raypipe.config.recipe import WorldConfig
+from raypipe.data.files import write_dataset
+from raypipe.data.records import to_json_lines
+from raypipe.data.world import generate_world
+from raypipe.errors import RunError
+from raypipe.runs.checkpoints import list_checkpoints
+from raypipe.storage import Folder
+from raypipe.text import Codec
+from raypipe.tree import tokens_of
+from raypipe.tree_arrow import from_table
+from tests.tiny import plain_logprobs, plain_scores, tiny_model
+from tests.tiny_run import tiny_overrides
+
+TOO_LONG = {"id": "long", "question": "zq " * 999, "answer": "x"}
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def mlflow_run(summary):
+    client = MlflowClient(summary["mlflow"]["uri"])
+    return client, client.get_run(summary["mlflow"]["run_id"])
+
+
+def assert_nothing_is_left():
+    assert not serve.status().applications
+    deadline = time.monotonic() + 60  # Ray Train's workers end when they find the queue gone.
+    while ray.available_resources()["CPU"] < ray.cluster_resources()["CPU"] and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert ray.available_resources()["CPU"] == ray.cluster_resources()["CPU"]
+    assert not [name for name in ray.util.list_named_actors() if name.startswith("raypipe-")]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, model_folder):
+    """Two of every role; two datasets with the same ids; one epoch, which ends in a short batch."""
+    folder = tmp_path_factory.mktemp("pipeline")
+    world = generate_world(WorldConfig(people=40, towns=8))
+    write_dataset(world, Folder(str(folder)))
+    rows = [problem.record() | {"id": str(n % 11)} for n, problem in enumerate(world.splits["train"][:22])]
+    (folder / "a.jsonl").write_bytes(to_json_lines(rows[:11]))
+    (folder / "b.jsonl").write_bytes(to_json_lines([*rows[11:], TOO_LONG]))
+    test = [problem.record() for problem in world.splits["test"][:12]] + [TOO_LONG]
+    (folder / "test.jsonl").write_bytes(to_json_lines(test))
+    settings = [f"{role}.workers=2" for role in ("generator", "tools", "judges", "learner")]
+    settings += [f"data.train=[{folder}/a.jsonl, {folder}/b.jsonl]", "data.epochs=1", "run.steps=50"]
+    settings += [f"data.{name}={folder}/{name}.jsonl" for name in ("validation", "test", "corpus")]
+    settings += ["generator.max_groups=4", "generator.temperature=0.8", "loss.kl=0.01", "flow.max_staleness=2"]
+    settings += ["eval.every=4", "run.checkpoint_every=1", "learner.lr=0.003"]
+    summary = run_recipe(load_recipe("quickstart", tiny_overrides(model_folder, folder / "run", *settings)))
+    models = {}
+    checkpoints = list_checkpoints(Folder(str(folder / "run/checkpoints")))
+    for checkpoint in checkpoints:
+        models[checkpoint.step] = tiny_model()
+        weights = {name.removeprefix("weights/"): value for name, value in checkpoint.tensors()}
+        models[checkpoint.step].load_state_dict(weights, strict=False)
+    groups = from_table(pq.read_table(folder / "run/trees"))
+    return SimpleNamespace(
+        dir=folder / "run", summary=summary, groups=groups, models=models, checkpoints=checkpoints, rows=rows, test=test
+    )
+
+
+def test_every_problem_is_trained_once_in_a_group_of_its_own_or_dropped_with_a_reason(run):
+    """Pitfall 12."""
+    asked = {(group.dataset, group.problem_id): group.trees[0].nodes[0].info["question"] for group in run.groups}
+    assert asked == {("ab"[n // 11], row["id"]): row["question"] for n, row in enumerate(run.rows)}
+    assert len({group.id for group in run.groups}) == len(run.groups) == 22
+    assert all(len(group.kept_paths()) == 6 and group.trees[0].nodes[0] == group.trees[1].nodes[0] for group in run.groups)
+    assert Counter(group.step for group in run.groups) == {1: 4, 2: 4, 3: 4, 4: 4, 5: 4, 6: 2}
+    flow = run.checkpoints[-1].state()["flow"]
+    assert (flow["issued"], flow["open"], len(flow["dropped"])) == (23, [], 1)
+    assert "max_context_tokens" in flow["dropped"][0]["reason"]
+
+
+def test_every_recorded_logprob_is_that_of_the_version_recorded_with_it(run):
+    """Pitfalls 1, 6, 8 and 9, from the learner through both generators and back."""
+    versions = set()
+    for tree in (tree for group in run.groups for tree in group.trees):
+        for node in tree.nodes[1:]:
+            prompt = tokens_of(tree.path(node.parent))
+            scores = {v: plain_scores(run.models[v], prompt, node.action_ids, 0.8) for v in set(node.versions)}
+            expected = [scores[version][place] for place, version in enumerate(node.versions)]
+            assert node.logprobs == pytest.approx(expected, abs=1e-3)
+            versions |= set(scores)
+    assert len(versions) > 2
+    assert plain_scores(run.models[0], prompt, node.action_ids, 0.8) != pytest.approx(node.logprobs, abs=1e-2)
+
+
+def test_sampling_runs_ahead_of_learning_but_within_the_bound(run):
+    staleness = [group.step - 1 - group.oldest_version() for group in run.groups]
+    assert min(staleness) == 0 < max(staleness) <= 2
+
+
+def test_each_evaluation_covers_every_question_on_one_frozen_version(run):
+    """Pitfall 33: 13 questions, four at a time."""
+    assert [(entry["step"], entry["n"], entry["failed"]) for entry in run.summary["eval"]] == [(0, 12, 1), (4, 12, 1), (6, 12, 1)]
+    for step in (0, 4, 6):
+        predictions = lines(run.dir / f"eval/test-{step:06d}.jsonl")
+        assert [row["id"] for row in predictions] == [row["id"] for row in run.test]
+        assert [row["prediction"] for row in predictions[:12]] == greedy_answers(run, run.models[step])
+
+
+def greedy_answers(run, model):
+    """The same questions, with no Ray, no cache and no batching."""
+    recipe = load_recipe(str(run.dir / "config.yaml"))
+    codec, index = Codec(recipe.model.name), open_index(recipe.data.corpus, Bm25Config(), run.dir.parent)
+
+    @torch.no_grad()
+    def say(request):
+        ids = []
+        while len(ids) < request.max_tokens and not any(stop in codec.decode(ids) for stop in request.stop):
+            ids.append(int(plain_logprobs(model, request.prompt_ids + ids)[-1].argmax()))
+            if ids[-1] in codec.eos_ids:
+                break
+        return ids
+
+    def search(query):
+        return [hit.passage for hit in index.search([query], 1)[0]]
+
+    agent, _ = scripted_agent(codec, say, search, **recipe.env.model_dump())
+    problems = [Problem("d", "0", row["question"], ()) for row in run.test[:12]]
+    return [asyncio.run(episode(agent, problem))[-1].info.get("answer") for problem in problems]
+
+
+def test_the_run_directory_and_mlflow_tell_the_same_story(run):
+    assert json.loads((run.dir / "summary.json").read_text()) == run.summary
+    assert (run.summary["format"], run.summary["status"], run.summary["steps"]) == (1, "finished", 6)
+    metrics = lines(run.dir / "metrics.jsonl")
+    client, tracked = mlflow_run(run.summary)
+    assert (tracked.info.status, tracked.data.params["flow.max_staleness"]) == ("FINISHED", "2")
+    for name in ("reward/mean", "learner/sampler_gap", "test/em", "validation/f1"):
+        history = {metric.step: metric.value for metric in client.get_metric_history(tracked.info.run_id, name)}
+        assert history == {line["step"]: line[name] for line in metrics if name in line} != {}
+    rewards = [path[-1].reward for group in run.groups if group.step == 3 for path in group.kept_paths()]
+    assert metrics[3]["reward/mean"] == pytest.approx(sum(rewards) / 24)
+    assert metrics[1]["learner/sampler_gap"] < 1e-4
+    assert (run.dir / "tokenizer/tokenizer.json").is_file()
+    assert_nothing_is_left()
+
+
+def test_a_lasting_outage_ends_the_run_with_its_cause_and_trains_on_nothing(tmp_path, model_folder):
+    """Pitfall 20: at staleness 0, with every group discarded."""
+    (tmp_path / "demos.jsonl").write_bytes(to_json_lines([{"question": "q", "searches": [], "answer": "a"}]))
+    settings = ["flow.max_staleness=0", "flow.lease_s=1e-6", "flow.attempts=1", "eval.splits=[]"]
+    settings += [f"warm_start.file={tmp_path}/demos.jsonl", "warm_start.epochs=1", "env.max_action_tokens=16"]
+    with pytest.raises(RunError, match="all dropped.*flow.lease_s"):
+        run_recipe(load_recipe("quickstart", tiny_overrides(model_folder, tmp_path / "run", *settings)))
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
+    assert (summary["status"], summary["steps"], mlflow_run(summary)[1].info.status) == ("failed", 0, "FAILED")
+    assert_nothing_is_left()
+
+
+def test_the_death_of_a_role_fails_the_run(tmp_path, model_folder):
+    def kill_the_judge():
+        deadline = time.monotonic() + 120
+        while time.monotonic() < deadline:
+            for name in ray.util.list_named_actors():
+                if name.endswith("/judge-0") and (tmp_path / "trees").exists():
+                    return ray.kill(ray.get_actor(name))
+            time.sleep(0.1)
+
+    threading.Thread(target=kill_the_judge).start()
+    with pytest.raises(Exception, match="class_name: Judge"):
+        run_recipe(load_recipe("quickstart", tiny_overrides(model_folder, tmp_path, "run.steps=500", "warm_start=null", "eval.splits=[]")))
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["status"], mlflow_run(summary)[1].info.status) == ("failed", "FAILED")
+    assert "Judge" in summary["error"]
+    assert_nothing_is_left()

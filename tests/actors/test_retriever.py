@@ -1,0 +1,72 @@
+import asyncio
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+from ray import serve
+
+from actors.retriever import start_retriever
+from actors.tools import SearchTool
+from raypipe.config.recipe import DenseConfig, ToolsConfig, WorldConfig
+from raypipe.data.files import write_dataset
+from raypipe.data.world import generate_world
+from raypipe.errors import Outage
+from raypipe.retrieval.index import open_index
+from raypipe.storage import Folder
+
+CONFIG = DenseConfig(encoder="intfloat/e5-small-v2", top_k=2)
+WORLD = generate_world(WorldConfig(people=100, towns=10))
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    write_dataset(WORLD, Folder(str(folder)))
+    corpus = str(folder / "corpus.jsonl")
+    yield start_retriever("test", corpus, CONFIG, folder), open_index(corpus, CONFIG, Path(folder))
+    serve.delete("test")
+
+
+def test_concurrent_queries_get_their_own_results(served):
+    """Pitfall 26."""
+    handle, index = served
+    queries = [problem.question for split in WORLD.splits.values() for problem in split]
+    assert len(queries) == 200
+    replies = [handle.search.remote(query) for query in queries]
+    for query, reply in zip(queries, replies, strict=True):
+        (expected,), hits = index.search([query], 2), reply.result(timeout_s=120)
+        assert hits[0].passage == expected[0].passage
+        assert [hit.score for hit in hits] == pytest.approx([hit.score for hit in expected], abs=1e-4)
+
+
+def test_a_bad_request_fails_alone(served):
+    """Pitfall 27."""
+    before, bad, after = (served[0].search.remote(query) for query in ("baker", None, "river \ud800"))
+    with pytest.raises(TypeError, match="must be text"):
+        bad.result(timeout_s=60)
+    assert [len(reply.result(timeout_s=60)) for reply in (before, after)] == [2, 2]
+
+
+def test_a_hung_replica_gives_a_retry_and_then_an_outage_but_never_no_results(served):
+    """Pitfall 26."""
+    handle, index = served
+    children = psutil.Process().children(recursive=True)
+    (replica,) = [child.pid for child in children if "ServeReplica:test:" in "".join(child.cmdline())]
+
+    async def scenario():
+        impatient, patient = (SearchTool(ToolsConfig(timeout_s=0.5, attempts=attempts)) for attempts in (2, 12))
+        for tool in (impatient, patient):
+            await tool.connect(handle)
+        os.kill(replica, signal.SIGSTOP)
+        try:
+            retried = asyncio.create_task(patient.search("baker"))
+            with pytest.raises(Outage, match=r"failed 2 times \(no reply within"):
+                await impatient.search("sailor")
+            assert not retried.done()
+        finally:
+            os.kill(replica, signal.SIGCONT)
+        return await retried
+
+    assert asyncio.run(scenario()) == [hit.passage for hit in index.search(["baker"], 2)[0]]

@@ -1,0 +1,56 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from actors.cluster import prepare_environment
+
+prepare_environment()
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAYPIPE_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.delenv("MLFLOW_TRACKING_URI", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("RAYPIPE_TEST_DATA"):
+        pytest.skip("RAYPIPE_TEST_DATA does not name a folder of public datasets")
+    return Path(os.environ["RAYPIPE_TEST_DATA"]).absolute()
+
+
+@pytest.fixture(scope="session")
+def vectors(real_data):
+    """Values computed with the Tree-GRPO authors' functions, kept beside the datasets."""
+    return json.loads((real_data.parent / "vectors" / "tree-grpo.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    from tests.tiny import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def codec(model_folder):
+    from raypipe.text import Codec
+
+    return Codec(model_folder)
+
+
+@pytest.fixture(scope="session")
+def one_rank():
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()

@@ -1,0 +1,63 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from jobs.cli import app
+from raypipe.data.files import read_corpus, read_problems
+from raypipe.data.prepare import prepare
+from raypipe.data.problem import Evidence
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, ["data", "prepare", *map(str, arguments)])
+
+
+def squad_file(tmp_path):
+    def article(n):
+        context = f"Dr. J. Smith built it. It is {n} m tall."
+        answer = {"text": f"{n} m", "answer_start": context.index(f"{n} m")}
+        qas = [{"id": f"{n}", "question": f"How tall is {n}?", "answers": [answer]}]
+        qas += [{"id": f"{n}x", "question": f"Why {n}?", "answers": []}]
+        return {"title": f"Tower_{n}", "paragraphs": [{"context": context, "qas": qas}]}
+
+    (tmp_path / "squad.json").write_text(json.dumps({"data": [article(n) for n in range(20)]}))
+    return tmp_path / "squad.json"
+
+
+def test_squad_becomes_files_that_training_reads(tmp_path):
+    result = run(squad_file(tmp_path), "--out", tmp_path / "out", "--json")
+    expected = {"train": 11, "validation": 3, "test": 6, "passages": 40, "set_aside": {"no answer": 20}}
+    assert json.loads(result.stdout) == expected
+    for problem in read_problems(str(tmp_path / "out/test.jsonl"), "d"):
+        assert problem.evidence == (Evidence(f"Tower {problem.id}", f"It is {problem.id} m tall."),)
+    assert next(read_corpus(str(tmp_path / "out/corpus.jsonl"))).text == "Dr. J. Smith built it."
+
+
+def test_nothing_is_overwritten_and_other_files_are_refused(tmp_path):
+    (tmp_path / "train.jsonl").write_text('{"question": "mine"}')
+    result = run(squad_file(tmp_path), "--out", tmp_path)
+    assert (result.exit_code, (tmp_path / "train.jsonl").read_text()) == (2, '{"question": "mine"}')
+    result = run(tmp_path / "train.jsonl", "--out", tmp_path / "out")
+    assert result.exit_code == 2
+    assert "line 1: neither SQuAD" in result.stderr
+
+
+def test_xquad_is_split_by_article(real_data):
+    dataset, set_aside = prepare([str(real_data / "squad/xquad.en.json")], [], 0.3, 0.15, seed=0)
+    articles = [{problem.evidence[0].title for problem in split} for split in dataset.splits.values()]
+    assert sum(map(len, articles)) == len(set.union(*articles)) == 48
+    problems = [problem for split in dataset.splits.values() for problem in split]
+    assert len(problems) + sum(set_aside.values()) == 1190
+    assert sum(problem.answers[0] in problem.evidence[0].text for problem in problems) > 0.99 * len(problems)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("hf_format_rpt_train.jsonl", 300), ("hipporag_hotpotqa_train.json", 100)])
+def test_both_hotpotqa_layouts(real_data, name, rows):
+    folder = real_data / "hotpotqa"
+    dataset, _ = prepare([str(folder / name)], [str(folder / "hf_format_rpt_dev.jsonl")], 0.3, 0.1, seed=0)
+    assert [len(split) for split in dataset.splits.values()] == [0.9 * rows, 0.1 * rows, 300]
+    corpus = {Evidence(passage.title, passage.text) for passage in dataset.corpus}
+    for problem in dataset.splits["train"]:
+        assert len({evidence.title for evidence in problem.evidence}) == 2
+        assert corpus.issuperset(problem.evidence)

@@ -1,0 +1,45 @@
+from raypipe.config.recipe import WorldConfig
+from raypipe.data.files import write_dataset
+from raypipe.data.world import generate_world
+from raypipe.retrieval.index import open_index
+from raypipe.config.recipe import Bm25Config
+from raypipe.storage import Folder
+
+WORLD = generate_world(WorldConfig())
+PROBLEMS = [problem for split in WORLD.splits.values() for problem in split]
+
+
+def test_the_world_follows_from_its_seed():
+    assert generate_world(WorldConfig()) == WORLD != generate_world(WorldConfig(seed=1))
+
+
+def test_no_held_out_subject_is_asked_about_in_training():
+    training = " ".join(problem.question for problem in WORLD.splits["train"])
+    assert len(WORLD.splits["test"]) >= 200
+    for problem in WORLD.splits["test"] + WORLD.splits["validation"]:
+        assert problem.evidence[0].title in problem.question
+        assert problem.evidence[0].title not in training
+
+
+def test_every_answer_needs_all_its_hops_and_search_finds_each(tmp_path):
+    write_dataset(WORLD, Folder(str(tmp_path)))
+    index = open_index(str(tmp_path / "corpus.jsonl"), Bm25Config(), tmp_path)
+    assert {len(problem.evidence) for problem in PROBLEMS} == {1, 2}
+    for problem in PROBLEMS:
+        known = problem.question
+        for evidence in problem.evidence:
+            assert evidence.title in known
+            assert problem.answers[0] not in known.replace(",", " ").replace(".", " ").replace("?", " ").split()
+            ((hit,),) = index.search([evidence.title], 1)
+            known += f" {hit.passage.text}"
+        assert problem.answers[0] in known
+
+
+def test_withheld_people_are_asked_about_but_not_in_the_corpus():
+    world = generate_world(WorldConfig(withheld=0.25))
+    corpus = " ".join(passage.text for passage in world.corpus)
+    problems = [problem for split in world.splits.values() for problem in split]
+    assert sum(not problem.evidence for problem in problems) == len(problems) / 4
+    for problem, whole in zip(problems, PROBLEMS, strict=True):
+        assert problem.question == whole.question
+        assert (whole.evidence[0].title in corpus) == bool(problem.evidence)

@@ -1,0 +1,44 @@
+import asyncio
+
+import pytest
+
+from raypipe.data.problem import Evidence, Passage, Problem
+from raypipe.envs.demonstrations import derive, play_all, read_scripts
+from raypipe.errors import InputError
+from tests.scripted import scripted_agent
+
+ANN, OSLO = Evidence("Ann (poet)", "Ann was born in Oslo."), Evidence("Oslo", "Oslo lies on the Alna.")
+TWO_HOPS = Problem("d", "0", "Which river passes Ann's birthplace?", ("Alna",), (OSLO, ANN))
+
+
+def by_name(query):
+    return [Passage("0", item.title, item.text) for item in (ANN, OSLO) if item.title.startswith(query)]
+
+
+def actions(codec, path):
+    return [codec.decode(node.action_ids) for node in path[1:]]
+
+
+def test_derived_searches_use_only_what_the_agent_has_read(codec):
+    (path,) = asyncio.run(derive(scripted_agent(codec, [], by_name)[0].env, [TWO_HOPS], 1, seed=0))
+    assert actions(codec, path) == ["<search> Ann </search>", "<search> Oslo </search>", "<answer> Alna </answer>"]
+    assert OSLO.text in codec.decode(path[2].observation_ids)
+
+
+def test_evidence_that_search_does_not_find_is_not_demonstrated(codec):
+    with pytest.raises(InputError, match="Only 0 of 1"):
+        asyncio.run(derive(scripted_agent(codec, [])[0].env, [TWO_HOPS], 1, seed=0))
+
+
+def test_demonstrations_from_a_file(codec, tmp_path):
+    file = tmp_path / "demos.jsonl"
+    file.write_text('{"question": "Q", "searches": ["Ann"], "thoughts": ["a", "b"], "answer": "Oslo"}\n')
+    (path,) = asyncio.run(play_all(scripted_agent(codec, [], by_name, think=True)[0].env, read_scripts(str(file))))
+    assert actions(codec, path) == ["<think> a </think>\n<search> Ann </search>", "<think> b </think>\n<answer> Oslo </answer>"]
+
+
+def test_a_demonstration_that_breaks_a_limit_is_named(codec, tmp_path):
+    file = tmp_path / "demos.jsonl"
+    file.write_text('\n{"question": "Q", "searches": ["a", "b"], "answer": "c"}\n')
+    with pytest.raises(InputError, match=r"line 2.*turn_limit"):
+        asyncio.run(play_all(scripted_agent(codec, [], max_turns=1)[0].env, read_scripts(str(file))))

@@ -1,0 +1,37 @@
+import asyncio
+import math
+from dataclasses import replace
+
+import pytest
+
+from raypipe.agent import together
+from raypipe.errors import Outage, RunError
+from raypipe.evaluation.metrics import paired_gain, summarize
+from raypipe.evaluation.predictions import Prediction, predict
+from tests.scripted import PROBLEM, scripted_agent
+
+BLANK = Prediction("d", "0", "q", ["a"])
+
+
+def test_a_failed_search_is_counted_and_is_not_a_wrong_answer(codec):
+    """Pitfalls 26 and 33."""
+
+    def say(request):
+        return "<search>x</search>" if "unlucky" in codec.decode(request.prompt_ids) else "<answer>Paris</answer>"
+
+    def down(query):
+        raise Outage("down")
+
+    agent, _ = scripted_agent(codec, say, down)
+    problems = [PROBLEM] * 10 + [replace(PROBLEM, question="unlucky")] * 3
+    figures = summarize(asyncio.run(together(predict(agent, problem) for problem in problems)))
+    assert (figures["n"], figures["failed"], figures["em"]) == (10, 3, 1)
+    with pytest.raises(RunError, match="All 1 .*down"):
+        summarize([replace(BLANK, error="down")])
+
+
+def test_the_interval_is_paired():
+    before = [replace(BLANK, f1=(n % 10) / 12) for n in range(400)]
+    after = [replace(each, f1=each.f1 + (0.2 if n < 200 else 0)) for n, each in enumerate(before)]
+    gain, margin = paired_gain(before, after, "f1"), 1.96 * 0.1 / math.sqrt(400)
+    assert (gain.low, gain.mean, gain.high) == pytest.approx((0.1 - margin, 0.1, 0.1 + margin), abs=1e-3)

@@ -1,0 +1,148 @@
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raypipe.config.recipe import FlowConfig
+from raypipe.errors import RunError
+from raypipe.flow.admission import Admission
+from raypipe.flow.ledger import State
+from raypipe.flow.order import Order
+
+
+def admission(size=2, staleness=1, steps=100, tickets=None, **settings):
+    return Admission(FlowConfig(groups_per_step=size, max_staleness=staleness, **settings), steps, tickets)
+
+
+def lease_all(flow, now=0):
+    return list(iter(lambda: flow.lease(now), None))
+
+
+def finish(flow, leases, size=1):
+    return [flow.complete(lease, lease.min_version, size) for lease in leases]
+
+
+def train(flow):
+    batch = flow.batch()
+    assert batch
+    flow.advance()
+    return batch
+
+
+@pytest.mark.parametrize("staleness", [0, 1, 3])
+def test_work_is_admitted_up_to_the_bound(staleness):
+    flow = admission(4, staleness)
+    leases = lease_all(flow)
+    assert len(leases) == (staleness + 1) * 4
+    finish(flow, leases)
+    assert flow.batch() == [0, 1, 2, 3]
+    assert lease_all(flow) == []  # The weights of that batch are not out yet.
+    flow.advance()
+    assert [lease.min_version for lease in lease_all(flow)] == [1] * 4
+
+
+def test_a_stale_group_is_sampled_again_and_then_waited_for():
+    flow = admission(size=1)
+    slow, quick = lease_all(flow)
+    for _ in range(2):
+        finish(flow, [quick])
+        train(flow)
+        (quick,) = lease_all(flow)
+    finish(flow, [slow, quick])
+    assert train(flow) == [quick.ticket]
+    again, quick = lease_all(flow)
+    assert (again.ticket, again.attempt, again.min_version, flow.counts["stale"]) == (slow.ticket, 2, 3, 1)
+    finish(flow, [quick])
+    train(flow)
+    finish(flow, lease_all(flow))
+    assert flow.batch() is None
+    finish(flow, [again])
+    assert train(flow) == [slow.ticket]
+
+
+def test_an_expired_lease_is_reissued_and_its_late_result_ignored():
+    flow = admission(1, 0, lease_s=10)
+    (first,) = lease_all(flow)
+    flow.expire(9)
+    assert lease_all(flow) == []
+    flow.expire(10)
+    (second,) = lease_all(flow, now=10)
+    flow.fail(first, "late", retry=False)
+    assert finish(flow, [first, second, second]) == [False, True, False]
+
+
+def test_with_half_discarded_synchronous_training_goes_on():
+    """Pitfall 20."""
+    flow, trained = admission(4, staleness=0, steps=30), []
+    while (batch := flow.batch()) != []:
+        trained += train(flow) if batch else []
+        for lease in lease_all(flow):
+            flow.fail(lease, "down") if lease.ticket % 2 else finish(flow, [lease])
+    assert trained == list(range(0, 240, 2))
+    assert (flow.ledger.dropped[1], flow.ledger.state(1), flow.ledger.state(2)) == ("down", State.DROPPED, State.TRAINED)
+
+
+@pytest.mark.parametrize("tickets", [None, 3])
+def test_with_all_discarded_the_failure_is_explained(tickets):
+    """Pitfall 20."""
+    flow = admission(4, staleness=0, tickets=tickets)
+    while leases := lease_all(flow):
+        assert flow.ledger.issued < 100
+        for lease in leases:
+            flow.fail(lease, "the search is down")
+    with pytest.raises(RunError, match="all dropped.*the search is down"):
+        flow.batch()
+
+
+def test_quick_failures_do_not_end_a_run_whose_slow_groups_succeed():
+    flow = admission(64, staleness=0)
+    leases = lease_all(flow)
+    for lease in leases[:40]:
+        flow.fail(lease, "too long", retry=False)
+    assert flow.batch() is None
+    finish(flow, leases[40:])
+    finish(flow, lease_all(flow))
+    assert len(flow.batch()) == 64
+
+
+def test_the_byte_bound_holds_work_back_but_never_the_batch_being_assembled():
+    """Pitfall 18."""
+    flow = admission(3, staleness=9, max_queue_bytes=100)
+    for _ in range(5):
+        while lease := flow.lease(0):
+            finish(flow, [lease], size=1000)
+        assert len(flow.ledger.open) == len(train(flow)) == 3
+
+
+@given(st.integers(0, 10**6), st.integers(1, 4), st.integers(0, 3), st.integers(4, 30))
+def test_every_problem_is_trained_once_or_dropped_and_never_too_stale(seed, size, staleness, tickets):
+    rng, flow = random.Random(seed), admission(size, staleness, 1000, tickets, attempts=2)
+    flying, oldest, batches = [], {}, []
+    for _ in range(5000):
+        event = rng.random()
+        if event < 0.4 and (lease := flow.lease(0)):
+            flying.append(lease)
+        elif event < 0.7 and flying:
+            lease = flying.pop(rng.randrange(len(flying)))
+            if lease.ticket and rng.random() < 0.2:
+                flow.fail(lease, "down")
+            else:
+                oldest[lease.ticket] = rng.randint(lease.min_version, flow.version)
+                flow.complete(lease, oldest[lease.ticket], 1)
+        elif batch := flow.batch():
+            assert all(flow.version - oldest[ticket] <= staleness for ticket in batch)
+            batches.append(train(flow))
+        elif batch == []:
+            break
+    assert sorted([*flow.ledger.dropped, *(ticket for batch in batches for ticket in batch)]) == list(range(tickets))
+    assert all(len(batch) == size for batch in batches[:-1])
+
+
+def test_each_epoch_holds_each_problem_once_in_a_new_order():
+    order = Order(list("abcdefgh"), seed=0)
+    drawn = [order[ticket] for ticket in range(32)]
+    assert Counter(drawn) == Counter((problem, epoch) for problem in "abcdefgh" for epoch in range(4))
+    assert [problem for problem, _ in drawn[:8]] != [problem for problem, _ in drawn[8:16]]
+    assert order[3] == drawn[3]

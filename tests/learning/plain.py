@@ -1,0 +1,78 @@
+"""The objective of docs/methods.md, one path and one token at a time, and random trees to try it on."""
+
+import torch
+
+from raypipe.tree import Group, Node, Tree, tokens_of
+from tests.tiny import plain_logprobs, plain_scores
+
+
+def random_group(rng, number, sampler, temperature=1.0):
+    def ids(fewest, most):
+        return rng.choices(range(5), k=rng.randint(fewest, most))  # Few ids, so siblings often agree.
+
+    prompt, trees = ids(1, 8), []
+    for _ in range(rng.randint(1, 3)):
+        tree = Tree([Node(observation_ids=prompt if rng.random() < 0.8 else ids(1, 8))])
+        for _ in range(rng.randint(1, 6)):
+            parent, action = rng.randrange(len(tree.nodes)), ids(1, 5)
+            scores = plain_scores(sampler, tokens_of(tree.path(parent)), action, temperature)
+            logprobs = [score + rng.gauss(0, 0.7) for score in scores]
+            tree.attach(parent, [Node(None, action, logprobs, [0] * len(action), ids(0, 4))])
+        for leaf in sorted(set(range(len(tree.nodes))) - set(tree.inner_nodes())):
+            if rng.random() < 0.85 or not tree.kept_paths():
+                tree.nodes[leaf].kept = True
+                tree.nodes[leaf].advantage = rng.choice([0.0, rng.uniform(0.2, 2), -rng.uniform(0.2, 2)])
+        trees.append(tree)
+    return Group(number, "random", str(number), 0, trees)
+
+
+def plain_gradient(model, old, reference, groups, loss, temperature=1.0, seen=None):
+    """`seen` collects which bounds came into play."""
+    seen = set() if seen is None else seen
+    by_path = []
+    for path in (path for group in groups for path in group.kept_paths()):
+        tokens, advantage = tokens_of(path), path[-1].advantage
+        now = plain_logprobs(model, tokens, temperature)
+        with torch.no_grad():
+            before, anchor = (plain_logprobs(other, tokens, temperature) for other in (old, reference))
+        terms, start = [], 0
+        for node in path:
+            for place, (token, sampled) in enumerate(zip(node.action_ids, node.logprobs, strict=True), start - 1):
+                mismatch = float(torch.exp(before[place, token] - sampled))
+                weight = min(mismatch, 2.0)
+                if loss.importance_band and not loss.importance_band[0] <= mismatch <= loss.importance_band[1]:
+                    weight = 0.0
+                ratio = torch.exp(now[place, token] - before[place, token])
+                unclipped, clipped = ratio * advantage, ratio.clamp(1 - loss.clip_low, 1 + loss.clip_high) * advantage
+                term = -weight * (clipped if clipped < unclipped else unclipped)
+                if clipped < unclipped:
+                    seen.add("high" if advantage > 0 else "low")
+                if advantage < 0 and term > -3 * weight * advantage:
+                    term = term * 0 - 3 * weight * advantage
+                    seen.add("dual")
+                distance = anchor[place, token] - now[place, token]
+                k3 = (torch.exp(distance) - distance - 1).clamp(max=10)
+                entropy = -(now[place].exp() * now[place]).sum()
+                terms.append(term + loss.kl * k3 - loss.entropy * entropy)
+            start += len(node.action_ids) + len(node.observation_ids)
+        by_path.append(torch.stack(terms))
+    total = torch.cat(by_path).mean() if loss.average == "token" else torch.stack([t.mean() for t in by_path]).mean()
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    return dict(zip(names, torch.autograd.grad(total, parameters), strict=True))
+
+
+def state_of(learner, kind):
+    prefix = f"{kind}/"
+    return {name.removeprefix(prefix): value for name, value in learner.optimizer.state() if name.startswith(prefix)}
+
+
+def first_gradient(learner):
+    """After one update, Adam's first moment is a tenth of the gradient that it was given."""
+    return {name: 10 * moment for name, moment in state_of(learner, "exp_avg").items()}
+
+
+def assert_same(actual, expected, tolerance=1e-4):
+    """Relative to the whole vector's length, and entry by entry relative to the largest."""
+    ours, theirs = (torch.cat([side[name].flatten() for name in expected]) for side in (actual, expected))
+    assert (ours - theirs).norm() <= tolerance * theirs.norm() + 1e-7
+    assert (ours - theirs).abs().max() <= tolerance * theirs.abs().max() + 1e-7

@@ -1,0 +1,78 @@
+import json
+
+import faiss
+import pytest
+import torch
+from transformers import AutoModel, AutoTokenizer
+
+from raypipe.config.recipe import Bm25Config, DenseConfig
+from raypipe.data.records import to_json_lines
+from raypipe.errors import InputError
+from raypipe.hub import fetch_model
+from raypipe.retrieval.dense import DenseRanker
+from raypipe.retrieval.index import open_index
+
+E5 = "intfloat/e5-small-v2"
+PASSAGES = [
+    {"id": "a", "title": "Cats", "text": "A cat is a small furry animal that purrs and hunts mice."},
+    {"id": "b", "title": "Rome", "text": "Rome is the capital of Italy."},
+]
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    (tmp_path / "corpus.jsonl").write_bytes(to_json_lines(PASSAGES))
+    return str(tmp_path / "corpus.jsonl")
+
+
+def ids(index, queries, k):
+    return [[hit.passage.id for hit in hits] for hits in index.search(queries, k)]
+
+
+def test_bm25_returns_only_passages_that_match(corpus, tmp_path):
+    """Pitfall 28."""
+    index = open_index(corpus, Bm25Config(), tmp_path)
+    assert ids(index, ["ROME capital cat", "mice", "zebra", "", "the"], 4) == [["b", "a"], ["a"], [], [], []]
+
+
+def test_e5_scores_are_cosines_of_prefixed_mean_pooled_texts(corpus, tmp_path):
+    """Pitfall 28: two passages give two hits, however many are asked for."""
+    model, tokenizer = AutoModel.from_pretrained(fetch_model(E5)), AutoTokenizer.from_pretrained(fetch_model(E5))
+
+    def vector(text):
+        return model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0)
+
+    index = open_index(corpus, DenseConfig(encoder=E5), tmp_path)
+    assert ids(index, ["kitten", "Which city governs the Italians?"], 4) == [["a", "b"], ["b", "a"]]
+    passages = [vector(f"passage: {row['title']}\n{row['text']}") for row in PASSAGES]
+    expected = [torch.cosine_similarity(vector("query: kitten"), passage, dim=0).item() for passage in passages]
+    assert [hit.score for hit in index.search(["kitten", "a longer query"], 2)[0]] == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_empty_faiss_index_gives_no_hits(tmp_path):
+    """Pitfall 28."""
+    faiss.write_index(faiss.IndexFlatIP(384), str(tmp_path / "vectors.faiss"))
+    ranker = DenseRanker(E5)
+    ranker.load(tmp_path)
+    assert ranker.rank(["anything"], 4) == [[]]
+
+
+def test_an_index_is_kept_until_its_corpus_changes(corpus, tmp_path):
+    store = tmp_path / "store"
+    open_index(corpus, Bm25Config(top_k=1), store)
+    (manifest,) = store.glob("*/manifest.json")
+    built = manifest.stat().st_mtime_ns
+    open_index(corpus, Bm25Config(top_k=2), store)
+    assert [path.stat().st_mtime_ns for path in store.glob("*/manifest.json")] == [built]
+    (tmp_path / "corpus.jsonl").write_bytes(to_json_lines(PASSAGES[1:]))
+    assert ids(open_index(corpus, Bm25Config(), store), ["cat"], 2) == [[]]
+
+
+def test_an_unfinished_index_is_rebuilt_and_a_newer_one_refused(corpus, tmp_path):
+    open_index(corpus, Bm25Config(), tmp_path)
+    (manifest,) = tmp_path.glob("*/manifest.json")
+    manifest.unlink()
+    assert ids(open_index(corpus, Bm25Config(), tmp_path), ["cat"], 2) == [["a"]]
+    manifest.write_text(json.dumps({"format": 2}))
+    with pytest.raises(InputError, match="format 2"):
+        open_index(corpus, Bm25Config(), tmp_path)

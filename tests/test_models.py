@@ -1,0 +1,27 @@
+import pytest
+
+from raypipe.errors import InputError
+from raypipe.models import check_model
+from raypipe.text import Codec
+from tests.tiny import tiny_model
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "message"),
+    [
+        ("gemma2", {}, "softcapping"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "plain attention"),
+        ("llama", {"max_position_embeddings": 64}, "64 positions"),
+    ],
+)
+def test_a_model_that_would_be_run_wrongly_is_refused(tmp_path, architecture, settings, message):
+    tiny_model(architecture, **settings).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=message):
+        check_model(str(tmp_path), context_tokens=128)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
+def test_a_folder_without_a_tokenizer_is_refused(tmp_path, architecture):
+    tiny_model(architecture).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="tokenizer"):
+        Codec(str(tmp_path))

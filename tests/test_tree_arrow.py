@@ -1,0 +1,27 @@
+import io
+
+import pyarrow.parquet as pq
+
+from raypipe.runs.directory import to_parquet
+from raypipe.tree import Group, Node, Tree
+from raypipe.tree_arrow import from_table, to_table
+
+
+def group(number, dataset):
+    leaf = Node(1, [5], [-0.5], [4], [], "stop", {"answer": "é"}, True, 0.1, {"em": 0.0}, -1.5)
+    nodes = [Node(observation_ids=[1, 2]), Node(0, [3], [-0.25], [3], [4], "stop"), leaf]
+    return Group(number, dataset, "007", 2, [Tree(nodes), Tree(nodes[:2], origin="candidate 1")], step=9)
+
+
+def test_groups_come_back_whole_from_arrow_and_from_parquet():
+    groups = [group(0, "a"), group(1, "b")]
+    assert from_table(to_table(groups)) == groups
+    assert from_table(pq.read_table(io.BytesIO(to_parquet(groups)))) == groups
+
+
+def test_a_row_for_each_node_with_nulls_where_no_path_ends():
+    table = to_table([group(0, "a")]).to_pydict()
+    assert table["parent"] == [None, 0, 1, None, 0]
+    assert table["tree"] == [0, 0, 0, 1, 1]
+    assert table["advantage"] == [None, None, -1.5, None, None]
+    assert group(0, "a").oldest_version() == 3
