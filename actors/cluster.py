@@ -16,7 +16,7 @@ _LOCAL_DEFAULTS = {
     "RAY_COLOR_PREFIX": "0",
     "TOKENIZERS_PARALLELISM": "false",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # One more process with torch in it, for what cannot happen here.
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # Saves a process: this machine is no spot node.
 }
 
 
@@ -70,7 +70,7 @@ def _is_dead(process: psutil.Process) -> bool:
 def _no_plain_http() -> Iterator[None]:
     """Ray's dashboard asks cloud metadata addresses where it runs, and has no switch for that.
 
-    The user's settings travel in the environment, because a runtime_env is logged and they may hold a password.
+    The user's settings travel in the environment: they may hold a password, and a runtime_env is logged.
     """
     os.environ.update({_SAVED + name: os.environ[name] for name in _PROXY if name in os.environ})
     os.environ.update(_PROXY)

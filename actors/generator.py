@@ -32,7 +32,13 @@ _NO_WEIGHTS = -1
 
 class Generator:
     def __init__(
-        self, recipe: Recipe, threads: int, queue: Any, store: Any, tools: Sequence[Any], judges: Sequence[Any]
+        self,
+        recipe: Recipe,
+        threads: int,
+        queue: Any,
+        store: Any,
+        tools: Sequence[Any],
+        judges: Sequence[Any],
     ) -> None:
         torch.set_num_threads(threads)
         self._seed, self._timeout_s = recipe.run.seed, recipe.run.timeout_s
@@ -45,8 +51,12 @@ class Generator:
         self._growing: set[asyncio.Task[None]] = set()
         self._turn = asyncio.Lock()  # Held to take work or change weights, and through a whole evaluation.
 
-    async def demonstrate(self, scripts: list[Script], problems: list[Problem], count: int) -> list[list[Node]]:
-        return await (play_all(self._env, scripts) if scripts else derive(self._env, problems, count, self._seed))
+    async def demonstrate(
+        self, scripts: list[Script], problems: list[Problem], count: int
+    ) -> list[list[Node]]:
+        return await (
+            play_all(self._env, scripts) if scripts else derive(self._env, problems, count, self._seed)
+        )
 
     async def run(self) -> None:
         """Works until it is killed, and raises if anything but an outage goes wrong."""
@@ -57,7 +67,10 @@ class Generator:
             # Training groups finish first: the pinned version may be older than their leases allow.
             await asyncio.gather(*self._growing)
             await self._load(version)
-            agent, places = Agent(self._engine, self._env, temperature=0), asyncio.Semaphore(self._config.max_groups)
+            agent, places = (
+                Agent(self._engine, self._env, temperature=0),
+                asyncio.Semaphore(self._config.max_groups),
+            )
 
             async def ask(problem: Problem) -> Prediction:
                 async with places:
@@ -67,7 +80,12 @@ class Generator:
 
     async def _follow_weights(self) -> None:
         while True:
-            if await self._ask("the weight store", self._store.newer_than.remote(self._engine.version, _POLL_S)) is not None:
+            if (
+                await self._ask(
+                    "the weight store", self._store.newer_than.remote(self._engine.version, _POLL_S)
+                )
+                is not None
+            ):
                 async with self._turn:
                     await self._load()
 

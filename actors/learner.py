@@ -82,7 +82,11 @@ class LearnerWorker:
         episodes = self._get("the demonstrations", self._links.demonstrations)
         self._tell(Status(f"Warm start on {len(episodes)} demonstrations"))
         losses = list(self._learner.warm_start(episodes, self._recipe.warm_start, self._recipe.run.seed))
-        return {"warm_start/demonstrations": len(episodes), "warm_start/first_loss": losses[0], "warm_start/last_loss": losses[-1]}
+        return {
+            "warm_start/demonstrations": len(episodes),
+            "warm_start/first_loss": losses[0],
+            "warm_start/last_loss": losses[-1],
+        }
 
     def _step(self, step: int) -> bool:
         """False if there is nothing more to train on."""
@@ -106,7 +110,11 @@ class LearnerWorker:
             if figures["nonfinite"]:
                 self._directory.write_bad_batch(step, groups)
             seconds = {stage: fmean(queued.seconds[stage] for queued in batch) for stage in batch[0].seconds}
-            seconds |= {"wait": arrived - started, "learn": learned - arrived, "step": time.monotonic() - started}
+            seconds |= {
+                "wait": arrived - started,
+                "learn": learned - arrived,
+                "step": time.monotonic() - started,
+            }
             metrics = batch_metrics(groups, version=step - 1)
             metrics |= {f"learner/{name}": value for name, value in figures.items()}
             metrics |= {f"flow/{name}": value for name, value in counts.items()}

@@ -61,25 +61,47 @@ class Pipeline:
         recipe, inputs = self._recipe, self._inputs
         for_generator, for_learner = share_out(recipe, ray.cluster_resources())
         self._display.status("Starting the roles")
-        self._retriever = _in_background(start_retriever, self._name, inputs.corpus, recipe.retriever, home() / "indexes")
+        self._retriever = _in_background(
+            start_retriever, self._name, inputs.corpus, recipe.retriever, home() / "indexes"
+        )
         run = recipe.run
-        queue = self._start("queue", Queue, inputs.train, recipe.flow, run.steps, recipe.data.epochs, run.seed)
+        queue = self._start(
+            "queue", Queue, inputs.train, recipe.flow, run.steps, recipe.data.epochs, run.seed
+        )
         self._store = self._start("weights", WeightStore)
         tools = [self._start(f"search-{n}", SearchTool, recipe.tools) for n in range(recipe.tools.workers)]
-        judges = [self._start(f"judge-{n}", Judge, recipe.reward, queue) for n in range(recipe.judges.workers)]
+        judges = [
+            self._start(f"judge-{n}", Judge, recipe.reward, queue) for n in range(recipe.judges.workers)
+        ]
         links = (recipe, for_generator.threads, queue, self._store, tools, judges)
-        needs = {"num_cpus": for_generator.cpus, "num_gpus": for_generator.gpus, "runtime_env": for_generator.runtime_env}
-        self._generators = [self._start(f"generator-{n}", Generator, *links, **needs) for n in range(recipe.generator.workers)]
+        needs = {
+            "num_cpus": for_generator.cpus,
+            "num_gpus": for_generator.gpus,
+            "runtime_env": for_generator.runtime_env,
+        }
+        self._generators = [
+            self._start(f"generator-{n}", Generator, *links, **needs) for n in range(recipe.generator.workers)
+        ]
         events = Mailbox(actor_options={"num_cpus": 0})
         self._actors["events"] = events.actor
         watched = dict(self._actors)
-        learner_links = LearnerLinks(inputs.directory.folder.location, queue, self._store, events, self._demonstrations())
+        learner_links = LearnerLinks(
+            inputs.directory.folder.location, queue, self._store, events, self._demonstrations()
+        )
         learner = asyncio.wrap_future(_in_background(fit, self._name, recipe, learner_links, for_learner))
 
         pinned: asyncio.Queue[int | None] = asyncio.Queue()
-        work = asyncio.ensure_future(together([self._follow(events, pinned), self._evaluate(pinned), learner]))
+        work = asyncio.ensure_future(
+            together([self._follow(events, pinned), self._evaluate(pinned), learner])
+        )
         forever = asyncio.ensure_future(
-            together([self._connect(tools), self._watch(watched), *(each.run.remote() for each in self._generators)])
+            together(
+                [
+                    self._connect(tools),
+                    self._watch(watched),
+                    *(each.run.remote() for each in self._generators),
+                ]
+            )
         )
         for task in (await asyncio.wait([work, forever], return_when=asyncio.FIRST_COMPLETED))[0]:
             task.result()
@@ -104,7 +126,10 @@ class Pipeline:
     async def _watch(self, actors: dict[str, Any]) -> None:
         """Notices the death of an actor that nobody happens to be calling."""
         while True:
-            await together(self._within(f"the role {role}", actor.__ray_ready__.remote()) for role, actor in actors.items())
+            await together(
+                self._within(f"the role {role}", actor.__ray_ready__.remote())
+                for role, actor in actors.items()
+            )
             await asyncio.sleep(_HEALTH_S)
 
     async def _follow(self, events: Mailbox, pinned: asyncio.Queue[int | None]) -> None:
@@ -133,7 +158,9 @@ class Pipeline:
         while (step := await pinned.get()) is not None:
             splits = self._inputs.held_out
             self._evaluating_since = time.monotonic()
-            predictions = await self._predict(step, [problem for problems in splits.values() for problem in problems])
+            predictions = await self._predict(
+                step, [problem for problems in splits.values() for problem in problems]
+            )
             self._evaluated_s, self._evaluating_since = self._evaluating_s(), None
             await self._within("the weight store", self._store.unpin.remote(step))
             for split, problems in splits.items():

@@ -29,7 +29,9 @@ class Queued:
 
 
 class Queue:
-    def __init__(self, problems: list[Problem], config: FlowConfig, steps: int, epochs: int | None, seed: int) -> None:
+    def __init__(
+        self, problems: list[Problem], config: FlowConfig, steps: int, epochs: int | None, seed: int
+    ) -> None:
         self._order = Order(problems, seed)
         self._admission = Admission(config, steps, epochs and epochs * len(problems))
         self._groups: dict[int, Queued] = {}
@@ -44,7 +46,9 @@ class Queue:
 
         return await self._changes.until(take, seconds) or []
 
-    async def submit(self, lease: Lease, table: pa.Table, oldest_version: int, seconds: dict[str, float]) -> None:
+    async def submit(
+        self, lease: Lease, table: pa.Table, oldest_version: int, seconds: dict[str, float]
+    ) -> None:
         if self._admission.complete(lease, oldest_version, table.nbytes):
             self._groups[lease.ticket] = Queued(ray.put(table), seconds)
             self._changes.announce()
@@ -80,5 +84,9 @@ class Queue:
     async def snapshot(self) -> tuple[dict[str, Any], list[ray.ObjectRef]]:
         """The ledger, and the groups that it calls ready."""
         ledger = self._admission.ledger
-        state = {"version": self._admission.version, "counts": dict(self._admission.counts), **ledger.snapshot()}
+        state = {
+            "version": self._admission.version,
+            "counts": dict(self._admission.counts),
+            **ledger.snapshot(),
+        }
         return state, [self._groups[entry.ticket].table for entry in ledger.having(State.READY)]

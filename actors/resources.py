@@ -9,7 +9,6 @@ import ray
 from raypipe.config.recipe import Recipe
 from raypipe.errors import InputError
 
-
 _JEMALLOC = Path(ray.__file__).parent / "core" / "libjemalloc.so"
 
 

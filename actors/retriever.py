@@ -13,8 +13,6 @@ from raypipe.retrieval.queries import check_query
 _BATCH = 64
 
 
-# Serve admits five requests at a time by default, which would never fill a batch.
-@serve.deployment(max_ongoing_requests=4 * _BATCH, max_constructor_retry_count=1, ray_actor_options={"num_cpus": 0})
 class Retriever:
     def __init__(self, corpus: str, config: RetrieverConfig, store: Path) -> None:
         self._index = open_index(corpus, config, store)
@@ -33,8 +31,14 @@ class Retriever:
 def start_retriever(name: str, corpus: str, config: RetrieverConfig, store: Path) -> Any:
     """A handle, once the index is built and served. No HTTP port is opened."""
     serve.start(proxy_location="Disabled")
-    quiet = {"enable_access_log": False, "log_level": "WARNING"}
-    application = Retriever.options(logging_config=quiet).bind(corpus, config, store)
+    deployment: Any = serve.deployment(
+        Retriever,
+        max_ongoing_requests=4 * _BATCH,  # The default of five would never fill a batch.
+        max_constructor_retry_count=1,
+        ray_actor_options={"num_cpus": 0},
+        logging_config={"enable_access_log": False, "log_level": "WARNING"},
+    )
+    application = deployment.bind(corpus, config, store)
     try:
         return serve.run(application, name=name, route_prefix=None)
     except RuntimeError as error:

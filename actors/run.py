@@ -46,7 +46,11 @@ def run_recipe(recipe: Recipe) -> dict[str, Any]:
 
 def _train(inputs: Inputs, record: RunRecord, display: Display) -> None:
     display.status("Starting Ray")
-    with _sigterm_interrupts(), connect() as dashboard, _sigterm_interrupts():  # ray.init replaces the handler.
+    with (
+        _sigterm_interrupts(),
+        connect() as dashboard,
+        _sigterm_interrupts(),
+    ):  # ray.init replaces the handler.
         from actors.pipeline import Pipeline
 
         if dashboard:

@@ -24,7 +24,7 @@ def fit(name: str, recipe: Recipe, links: LearnerLinks, resources: Resources) ->
                 use_gpu=resources.gpus > 0,
                 resources_per_worker={"CPU": resources.cpus},
             ),
-            run_config=RunConfig(name=name, storage_path=scratch, worker_runtime_env=resources.runtime_env),
+            run_config=RunConfig(name=name, storage_path=scratch, worker_runtime_env=resources.runtime_env),  # type: ignore[call-arg]
         )
         trainer.fit()
 

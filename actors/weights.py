@@ -10,7 +10,7 @@ _MOST_PINNED = 2
 
 
 class WeightStore:
-    """Keeps the newest version, and those pinned for evaluation. Ray frees the rest once nobody reads them."""
+    """Keeps the newest version, and those pinned for evaluation. Ray frees the rest once unread."""
 
     def __init__(self) -> None:
         self._buckets: dict[int, list[ray.ObjectRef]] = {}

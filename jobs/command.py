@@ -17,7 +17,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JS
 
 def new_app(help_text: str | None = None) -> typer.Typer:
     # Typer's own tracebacks can show local variables, and so secrets.
-    return typer.Typer(help=help_text, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    return typer.Typer(
+        help=help_text, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+    )
 
 
 def print_result(result: dict[str, Any], in_words: str, as_json: bool) -> None:

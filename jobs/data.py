@@ -23,7 +23,9 @@ def prepare(
         list[str] | None, typer.Option(help="A file to use as the test set, in place of --test-share.")
     ] = None,
     test_share: Annotated[float, typer.Option(min=0, max=1, help="Of the articles or questions.")] = 0.3,
-    validation_share: Annotated[float, typer.Option(min=0, max=1, help="Of the articles or questions.")] = 0.15,
+    validation_share: Annotated[
+        float, typer.Option(min=0, max=1, help="Of the articles or questions.")
+    ] = 0.15,
     seed: Annotated[int, typer.Option(help="Decides the split.")] = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -45,7 +47,9 @@ def prepare(
         lines = [f"{out}/{split}.jsonl: {count} questions" for split, count in counts.items()]
         lines.append(f"{out}/corpus.jsonl: {len(dataset.corpus)} passages")
         lines += [f"Set aside, {reason}: {count}" for reason, count in set_aside.items()]
-        print_result(counts | {"passages": len(dataset.corpus), "set_aside": set_aside}, "\n".join(lines), as_json)
+        print_result(
+            counts | {"passages": len(dataset.corpus), "set_aside": set_aside}, "\n".join(lines), as_json
+        )
 
 
 if __name__ == "__main__":

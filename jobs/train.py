@@ -12,9 +12,12 @@ app = new_app()
 
 @app.command()
 def train(
-    recipe: Annotated[str, typer.Argument(help="A shipped recipe's name, such as quickstart, or a YAML file.")],
+    recipe: Annotated[
+        str, typer.Argument(help="A shipped recipe's name, such as quickstart, or a YAML file.")
+    ],
     overrides: Annotated[
-        list[str] | None, typer.Argument(help="Settings to change, such as run.steps=20.", metavar="[KEY=VALUE]...")
+        list[str] | None,
+        typer.Argument(help="Settings to change, such as run.steps=20.", metavar="[KEY=VALUE]..."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -7,7 +7,9 @@ from torch import Tensor
 BUCKET_BYTES = 128 << 20
 
 
-def in_buckets(tensors: Iterable[tuple[str, Tensor]], limit: int = BUCKET_BYTES) -> Iterator[dict[str, Tensor]]:
+def in_buckets(
+    tensors: Iterable[tuple[str, Tensor]], limit: int = BUCKET_BYTES
+) -> Iterator[dict[str, Tensor]]:
     """On the CPU, and at most `limit` bytes each unless one tensor is larger."""
     bucket: dict[str, Tensor] = {}
     size = 0

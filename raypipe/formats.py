@@ -8,5 +8,6 @@ from raypipe.errors import InputError
 def check_format(manifest: dict[str, Any], known: int, what: str) -> None:
     if manifest.get("format") != known:
         raise InputError(
-            f"{what} has format {manifest.get('format')}, and this release reads format {known}. Upgrade raypipe."
+            f"{what} has format {manifest.get('format')}, and this release reads format {known}. "
+            "Upgrade raypipe."
         )

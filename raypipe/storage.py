@@ -85,7 +85,9 @@ class Folder:
         self._filesystem, self._path = resolve(self.location)
 
     def __truediv__(self, name: str) -> "Folder":
-        base, mark, options = self.location.partition("?") if "://" in self.location else (self.location, "", "")
+        base, mark, options = (
+            self.location.partition("?") if "://" in self.location else (self.location, "", "")
+        )
         return Folder(f"{base}/{name}{mark}{options}")
 
     @property
@@ -101,7 +103,7 @@ class Folder:
             return stream.read()
 
     def write(self, name: str, content: bytes) -> None:
-        """Readers see the old file or the new, never a part: a store's upload is atomic, a disk's rename is."""
+        """Readers see the old file or the new, never a part: an upload is atomic, and so is a rename."""
         if self.local_path is None:
             with self._filesystem.open_output_stream(f"{self._path}/{name}", compression=None) as stream:
                 stream.write(content)

@@ -49,10 +49,16 @@ class Codec:
             held.append(match[0])
             return f"\ue000{len(held) - 1}\ue001"
 
-        marked = [message | {"content": self._held_back.sub(hold, message["content"])} for message in messages]
+        marked = [
+            message | {"content": self._held_back.sub(hold, message["content"])} for message in messages
+        ]
         rendered = self.tokenizer.apply_chat_template(marked, add_generation_prompt=True, tokenize=False)
         ids: list[int] = []
         for place, piece in enumerate(_HELD.split(rendered)):
             is_held = place % 2 == 1
-            ids += self.encode(held[int(piece)]) if is_held else self.tokenizer.encode(piece, add_special_tokens=False)
+            ids += (
+                self.encode(held[int(piece)])
+                if is_held
+                else self.tokenizer.encode(piece, add_special_tokens=False)
+            )
         return ids

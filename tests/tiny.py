@@ -20,7 +20,12 @@ def tiny_model(architecture="llama", seed=0, **settings):
     torch.manual_seed(seed)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 8}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    ids = {"vocab_size": VOCABULARY, "eos_token_id": [EOS, SECOND_EOS], "pad_token_id": EOS, "bos_token_id": None}
+    ids = {
+        "vocab_size": VOCABULARY,
+        "eos_token_id": [EOS, SECOND_EOS],
+        "pad_token_id": EOS,
+        "bos_token_id": None,
+    }
     # Large weights, so that a token's probability really depends on what it attends to.
     defaults = sizes | heads | ids | {"initializer_range": 0.2, "tie_word_embeddings": True}
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **defaults | settings)).eval()

@@ -4,7 +4,18 @@
 def tiny_overrides(model_folder, run_dir, *more):
     return [
         *(f"model.name={model_folder}", "model.precision=fp32", "model.device=cpu", f"run.dir={run_dir}"),
-        *("run.steps=4", "run.timeout_s=300", "data.world.people=40", "data.world.towns=8", "flow.groups_per_step=4"),
-        *("warm_start.demonstrations=16", "warm_start.epochs=40", "warm_start.batch_size=8", "warm_start.lr=0.02"),
+        *(
+            "run.steps=4",
+            "run.timeout_s=300",
+            "data.world.people=40",
+            "data.world.towns=8",
+            "flow.groups_per_step=4",
+        ),
+        *(
+            "warm_start.demonstrations=16",
+            "warm_start.epochs=40",
+            "warm_start.batch_size=8",
+            "warm_start.lr=0.02",
+        ),
         *("learner.lr=1e-3", "learner.micro_batch_tokens=1024", "env.max_action_tokens=32", *more),
     ]

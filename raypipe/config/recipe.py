@@ -15,7 +15,9 @@ from pydantic import (
 )
 
 Share = Annotated[float, Field(ge=0, lt=1)]
-Files = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
+Files = Annotated[
+    list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])
+]
 Split = Literal["validation", "test"]
 Advantage = Literal["tree+group", "tree", "group"]
 
@@ -96,7 +98,9 @@ class RandomExpansionConfig(Section):
     def _has_enough_leaves(self) -> Self:
         leaves = 1 + self.rounds * self.branches
         if self.keep is not None and self.keep > leaves:
-            raise ValueError(f"keep is {self.keep}, but a tree has only 1 + rounds * branches = {leaves} leaves")
+            raise ValueError(
+                f"keep is {self.keep}, but a tree has only 1 + rounds * branches = {leaves} leaves"
+            )
         return self
 
 

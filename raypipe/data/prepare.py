@@ -38,7 +38,9 @@ def prepare(
     names = sorted({unit.name for unit in rest if unit.problems} - test_names)
     random.Random(seed).shuffle(names)
     shares = {"test": 0 if test_files else test_share, "validation": validation_share}
-    owners = [split for split, share in shares.items() if share for _ in range(max(1, round(share * len(names))))]
+    owners = [
+        split for split, share in shares.items() if share for _ in range(max(1, round(share * len(names))))
+    ]
     if len(owners) >= len(names):
         raise InputError(
             f"Nothing is left to train on: there are only {len(names)} articles or questions to split. "
@@ -61,7 +63,9 @@ def prepare(
                 splits[split_of.get(unit.name, "train")].append(problem)
     if not splits["train"]:
         raise InputError(f"Nothing is left to train on. Set aside: {dict(set_aside)}.")
-    texts = dict.fromkeys(passage for unit in (*given_test, *rest) for passage in unit.passages if passage.text)
+    texts = dict.fromkeys(
+        passage for unit in (*given_test, *rest) for passage in unit.passages if passage.text
+    )
     corpus = [Passage(str(row), passage.title, passage.text) for row, passage in enumerate(texts)]
     return Dataset({split: rows for split, rows in splits.items() if rows}, corpus), dict(set_aside)
 

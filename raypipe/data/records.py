@@ -38,11 +38,15 @@ class Record:
         value = self.first(*keys)
         values = [item for item in (value if isinstance(value, list) else [value]) if item is not None]
         if any(isinstance(item, dict | list) for item in values):
-            raise self.error(f"`{keys[0]}` must hold text. For SQuAD or HotpotQA, run `raypipe data prepare`.")
+            raise self.error(
+                f"`{keys[0]}` must hold text. For SQuAD or HotpotQA, run `raypipe data prepare`."
+            )
         if texts := [clean for item in values if (clean := _clean(item))]:
             return texts
         hint = " For SQuAD, run `raypipe data prepare`." if "data" in self.fields else ""
-        raise self.error(f"`{'` or `'.join(keys)}` is missing or empty (found: {', '.join(self.fields)}).{hint}")
+        raise self.error(
+            f"`{'` or `'.join(keys)}` is missing or empty (found: {', '.join(self.fields)}).{hint}"
+        )
 
 
 def _clean(value: Any) -> str:
@@ -84,7 +88,9 @@ def _json_rows(location: str) -> Iterator[tuple[str, Any]]:
         if not first:
             return
         if first.lstrip()[0] not in "[{":
-            raise InputError(f"{location}, line {number}: not JSON, JSON Lines or Parquet. Convert it to one.")
+            raise InputError(
+                f"{location}, line {number}: not JSON, JSON Lines or Parquet. Convert it to one."
+            )
         if first.lstrip().startswith("{") and first.rstrip().endswith("}"):
             for place, line in itertools.chain([(number, first)], lines):
                 yield f"line {place}", _parse(line.rstrip(), location, place)
@@ -98,6 +104,8 @@ def _parse(text: str, location: str, first_line: int) -> Any:
     try:
         return _JSON.decode(text)
     except json.JSONDecodeError as error:
-        raise InputError(f"{location}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}).") from None
+        raise InputError(
+            f"{location}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg})."
+        ) from None
     except RecursionError:
         raise InputError(f"{location}, line {first_line}: the JSON is nested too deeply.") from None

@@ -11,7 +11,11 @@ from raypipe.data.world import generate_world
 
 def load_splits(config: DataConfig) -> dict[str, list[Problem]]:
     """Files come before the sample world, which is not used at all once data.train is set."""
-    splits = {"train": _read(config.train), "validation": _read(config.validation), "test": _read(config.test)}
+    splits = {
+        "train": _read(config.train),
+        "validation": _read(config.validation),
+        "test": _read(config.test),
+    }
     if config.world and not config.train:
         world = generate_world(config.world).splits
         return {split: problems or world[split] for split, problems in splits.items()}

@@ -76,7 +76,9 @@ def generate_world(config: WorldConfig) -> Dataset:
         people.append(subject(_PERSON_PASSAGES, name=name, job=job, birthplace=town, spouse=word()))
 
     # A generator of its own, so that withholding changes nothing else in the world.
-    withheld = set(random.Random(config.seed).sample(range(len(people)), round(config.withheld * len(people))))
+    withheld = set(
+        random.Random(config.seed).sample(range(len(people)), round(config.withheld * len(people)))
+    )
     owners = [split for split, share in _SHARES.items() for _ in range(round(share * len(people)))]
     splits: dict[str, list[Problem]] = {"train": [], "validation": [], "test": []}
     for number, person in enumerate(people):

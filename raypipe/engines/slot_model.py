@@ -47,7 +47,9 @@ class SlotModel:
     def compute(self, spans: list[Span]) -> None:
         """Fill the spans' slots. A span may read slots that another span of the same call fills."""
         device = self._hidden.device
-        tokens, positions, slots = [], [], []
+        tokens: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
         for span in spans:
             start = len(span.slots) - len(span.tokens)
             tokens += span.tokens

@@ -32,7 +32,9 @@ class _Sequence:
 class TorchEngine:
     """Requests join and leave between any two forward passes, and weights change only between them."""
 
-    def __init__(self, model: PreTrainedModel, codec: Codec, config: GeneratorConfig, version: int = 0) -> None:
+    def __init__(
+        self, model: PreTrainedModel, codec: Codec, config: GeneratorConfig, version: int = 0
+    ) -> None:
         self.version = version
         self.computed_tokens = 0
         self._codec = codec

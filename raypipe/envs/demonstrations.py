@@ -38,7 +38,7 @@ async def play(env: SearchEnv, script: Script) -> list[Node]:
     """The path that the script makes, with the observations that the real tool gives."""
     actions = [*(("search", query) for query in script.searches), ("answer", script.problem.answers[0])]
     stock = [f"I need to look up {query}" for query in script.searches] + ["I can answer now."]
-    thoughts = script.thoughts or (stock if env.config.think else [None] * len(actions))
+    thoughts = script.thoughts or (stock if env.config.think else [""] * len(actions))
     path = [env.root(script.problem)]
     for (kind, text), thought in zip(actions, thoughts, strict=True):
         ids = env.codec.encode(write_action(kind, text, thought))
@@ -81,7 +81,8 @@ async def derive(env: SearchEnv, problems: Sequence[Problem], count: int, seed: 
 
 async def _plan(env: SearchEnv, problem: Problem) -> list[str] | None:
     """Queries that find all the evidence: titles that the agent has read by then, or else the question."""
-    missing, searches, read = list(problem.evidence), [], problem.question.lower()
+    missing, read = list(problem.evidence), problem.question.lower()
+    searches: list[str] = []
     while missing and len(searches) < env.config.max_turns:
         titles = dict.fromkeys(item.title.partition(" (")[0] for item in missing)
         for query in (*(title for title in titles if title and title.lower() in read), problem.question):

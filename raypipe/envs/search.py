@@ -34,7 +34,9 @@ class SearchEnv:
         prompt = self.codec.encode_chat(problem.prompt or default)
         if self._room_after(len(prompt)) < 0:
             raise UnfitProblem("its prompt leaves no room for an action within env.max_context_tokens")
-        return Node(observation_ids=prompt, info={"question": problem.question, "answers": list(problem.answers)})
+        return Node(
+            observation_ids=prompt, info={"question": problem.question, "answers": list(problem.answers)}
+        )
 
     async def step(self, problem: Problem, path: list[Node], action_ids: list[int]) -> Outcome:
         written = action_ids[:-1] if action_ids[-1] in self.codec.eos_ids else action_ids

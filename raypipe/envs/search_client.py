@@ -35,7 +35,9 @@ class SearchClient:
             return await asyncio.wait_for(self._service(query), self._config.timeout_s)
 
         attempts = self._config.attempts
-        retrying = AsyncRetrying(stop=stop_after_attempt(attempts), wait=wait_random_exponential(0.5, 10), reraise=True)
+        retrying = AsyncRetrying(
+            stop=stop_after_attempt(attempts), wait=wait_random_exponential(0.5, 10), reraise=True
+        )
         try:
             return await retrying(once)
         except Exception as error:

@@ -48,10 +48,10 @@ def parse_action(written: str, think: bool) -> Action:
     return Action(kind, match[2].strip(), in_order and not "".join(outside).strip())
 
 
-def write_action(kind: str, text: str, thought: str | None) -> str:
+def write_action(kind: str, text: str, thought: str) -> str:
     # The spaces let a name be the same tokens here as in the passage that it is copied from.
     action = f"<{kind}> {text} </{kind}>"
-    return action if thought is None else f"<think> {thought} </think>\n{action}"
+    return f"<think> {thought} </think>\n{action}" if thought else action
 
 
 def write_passages(passages: Sequence[Passage]) -> str:

@@ -40,6 +40,8 @@ def paired_gain(before: Sequence[Prediction], after: Sequence[Prediction], metri
     )
     if len(changes) < 2:
         return None
-    result = stats.bootstrap((changes,), np.mean, method="percentile", batch=500, rng=np.random.default_rng(0))
+    result = stats.bootstrap(
+        (changes,), np.mean, method="percentile", batch=500, rng=np.random.default_rng(0)
+    )
     low, high = result.confidence_interval
     return Gain(float(changes.mean()), float(low), float(high))

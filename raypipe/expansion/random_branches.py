@@ -25,7 +25,9 @@ class RandomBranches:
         leaves = []
         for count in (1, *[self.branches] * self.rounds):
             starts = rng.choices(tree.inner_nodes(), k=count)
-            chains = await together(agent.finish(problem, tree.path(at), rng.getrandbits(63)) for at in starts)
+            chains = await together(
+                agent.finish(problem, tree.path(at), rng.getrandbits(63)) for at in starts
+            )
             # Attached in the order drawn, so that node ids do not depend on which branch finished first.
             leaves += [tree.attach(start, chain) for start, chain in zip(starts, chains, strict=True)]
         for leaf in rng.sample(leaves, self.keep or len(leaves)):

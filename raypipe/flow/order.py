@@ -8,7 +8,7 @@ from raypipe.seeds import derive_seed
 
 
 class Order:
-    """Each epoch is a fresh shuffle that follows from the seed, so a ticket's number is all there is to keep."""
+    """Each epoch is a fresh shuffle that follows from the seed, so only ticket numbers need be kept."""
 
     def __init__(self, problems: Sequence[Problem], seed: int) -> None:
         self._problems = problems

@@ -50,7 +50,9 @@ class Learner:
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, parameter.detach()) for name, parameter in self._scorer.model.named_parameters())
 
-    def warm_start(self, episodes: Sequence[list[Node]], config: WarmStartConfig, seed: int) -> Iterator[float]:
+    def warm_start(
+        self, episodes: Sequence[list[Node]], config: WarmStartConfig, seed: int
+    ) -> Iterator[float]:
         """Imitate the episodes, yielding each update's loss. The result is the reference from then on."""
         rng = random.Random(seed)
         # With an advantage of 1 and no sampler to correct for, the policy gradient is that of cross-entropy.
@@ -118,7 +120,11 @@ class Learner:
         result = {name: total / weight if name in figures else total for name, total in totals.items()}
         norm = self.optimizer.step(lr) if update.has_signal else 0.0
         applied = update.has_signal and norm is not None
-        return result | {"grad_norm": norm or 0.0, "nonfinite": float(norm is None), "updates": float(applied)}
+        return result | {
+            "grad_norm": norm or 0.0,
+            "nonfinite": float(norm is None),
+            "updates": float(applied),
+        }
 
     def _score(self, pack: Pack, old: Tensor | None, config: LossConfig, temperature: float) -> Tokens:
         reference = None
@@ -128,7 +134,9 @@ class Learner:
         old = logprobs.detach() if old is None else old
         sampled = [logprob for path in pack.paths for logprob in path.sampler_logprobs]
         advantages = old.new_tensor([path.advantage for path in pack.paths for _ in path.written])
-        return Tokens(logprobs, entropies, old, old.new_tensor(sampled) if sampled else old, reference, advantages)
+        return Tokens(
+            logprobs, entropies, old, old.new_tensor(sampled) if sampled else old, reference, advantages
+        )
 
 
 def _advantage(path: list[Node]) -> float:

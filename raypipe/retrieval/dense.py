@@ -34,7 +34,11 @@ class Encoder:
         for start in range(0, len(texts), _BATCH):
             rows = by_length[start : start + _BATCH]
             inputs = self._tokenizer(
-                [texts[row] for row in rows], padding=True, truncation=True, max_length=_MAX_TOKENS, return_tensors="pt"
+                [texts[row] for row in rows],
+                padding=True,
+                truncation=True,
+                max_length=_MAX_TOKENS,
+                return_tensors="pt",
             ).to(self._model.device)
             states = self._model(**inputs).last_hidden_state * inputs["attention_mask"][..., None]
             vectors[rows] = torch.nn.functional.normalize(states.sum(1), dim=-1).cpu().numpy()

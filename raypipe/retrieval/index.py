@@ -60,14 +60,18 @@ def open_index(corpus: str, config: RetrieverConfig, store: Path) -> Index:
     return Index(folder, ranker)
 
 
-def build_index(passages: Iterable[Passage], ranker: Ranker, folder: Path, manifest: dict[str, object]) -> None:
+def build_index(
+    passages: Iterable[Passage], ranker: Ranker, folder: Path, manifest: dict[str, object]
+) -> None:
     folder.mkdir()
     rows = map(vars, passages)
     with pa.ipc.new_file(str(folder / "passages.arrow"), _SCHEMA) as writer:
         while batch := list(itertools.islice(rows, _ROWS_A_BATCH)):
             writer.write_batch(pa.RecordBatch.from_pylist(batch, schema=_SCHEMA))
     table = _mapped_passages(folder)
-    ranker.build((f"{row['title']}\n{row['text']}" for part in table.to_batches() for row in part.to_pylist()), folder)
+    ranker.build(
+        (f"{row['title']}\n{row['text']}" for part in table.to_batches() for row in part.to_pylist()), folder
+    )
     (folder / "manifest.partial").write_text(json.dumps(manifest | {"passages": len(table)}, indent=2))
     (folder / "manifest.partial").replace(folder / "manifest.json")
 

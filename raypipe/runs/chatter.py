@@ -15,7 +15,7 @@ LOG_NAME = "run.log"
 
 @contextmanager
 def chatter_to_log(folder: Folder) -> Iterator[IO[str]]:
-    """Yields the real standard error. Descriptors are redirected, since Ray's core does not print through Python."""
+    """Yields the real standard error. Descriptors are redirected, since Ray's core bypasses Python."""
     with tempfile.TemporaryDirectory() as scratch:
         path = (folder.local_path or Path(scratch)) / LOG_NAME
         _flush()

@@ -60,7 +60,9 @@ def save_checkpoint(
         write(f"tensors-{number:05d}.safetensors", safetensors.torch.save(bucket))
     for name, content in {"state.json": json.dumps(state).encode(), **files}.items():
         write(name, content)
-    folder.write(_MANIFEST, json.dumps({"format": FORMAT, "step": step, "crc32": checksums}, indent=2).encode())
+    folder.write(
+        _MANIFEST, json.dumps({"format": FORMAT, "step": step, "crc32": checksums}, indent=2).encode()
+    )
 
 
 def list_checkpoints(checkpoints: Folder) -> list[Checkpoint]:

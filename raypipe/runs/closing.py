@@ -14,7 +14,9 @@ def closing_words(summary: dict[str, Any], recipe: Recipe, command: str) -> str:
     if len(history) > 1:
         first, last = history[0], history[-1]
         lines.append(f"On {last['n']} held-out {split} questions, from step 0 to step {last['step']}:")
-        lines += [_change(name, metric, first, last) for metric, name in (("em", "exact match"), ("f1", "F1"))]
+        lines += [
+            _change(name, metric, first, last) for metric, name in (("em", "exact match"), ("f1", "F1"))
+        ]
     control = "expansion.kind=random advantage=tree+group" if recipe.expansion.kind == "chains" else _GRPO
     lines += [
         f"Trees, predictions and checkpoints are in {summary['dir']}",

@@ -47,7 +47,9 @@ def load_inputs(recipe: Recipe) -> Inputs:
         deque(itertools.islice(read_corpus(recipe.data.corpus), _CORPUS_ROWS_CHECKED), maxlen=0)
     corpus = absolute(recipe.data.corpus or (directory.folder / "world/corpus.jsonl").location)
     scripts = _scripts(recipe, splits["train"])
-    held_out = {split: _at_most(splits[split], recipe.eval.limit) for split in recipe.eval.splits if splits[split]}
+    held_out: dict[str, list[Problem]] = {
+        split: _at_most(splits[split], recipe.eval.limit) for split in recipe.eval.splits if splits[split]
+    }
 
     values = recipe.model_dump()
     values["run"]["dir"] = directory.folder.location

@@ -38,12 +38,18 @@ class Tracker:
                 found = self._client.get_experiment_by_name(recipe.tracking.experiment)
                 artifacts = None if given else (home() / "artifacts").as_uri()
                 self._experiment = (
-                    found.experiment_id if found else self._client.create_experiment(recipe.tracking.experiment, artifacts)
+                    found.experiment_id
+                    if found
+                    else self._client.create_experiment(recipe.tracking.experiment, artifacts)
                 )
         except Exception as error:  # Each kind of store raises errors of its own.
-            raise InputError(redact(f"Cannot use MLflow at {self.uri}. Check tracking.uri. ({error})")) from None
+            raise InputError(
+                redact(f"Cannot use MLflow at {self.uri}. Check tracking.uri. ({error})")
+            ) from None
         if found and found.lifecycle_stage == "deleted":
-            raise InputError(f"The MLflow experiment {found.name} is deleted. Set another tracking.experiment.")
+            raise InputError(
+                f"The MLflow experiment {found.name} is deleted. Set another tracking.experiment."
+            )
 
     def start(self) -> None:
         from mlflow.entities import Param

@@ -1,13 +1,7 @@
 """Whole runs, on real Ray, DeepSpeed and MLflow, with a tiny model."""
 
-import json
 import asyncio
-
-from raypipe.config.recipe import Bm25Config
-from raypipe.data.problem import Problem
-from raypipe.retrieval.index import open_index
-from tests.scripted import episode, scripted_agent
-
+import json
 import threading
 import time
 from collections import Counter
@@ -22,16 +16,19 @@ from ray import serve
 
 from actors.run import run_recipe
 from raypipe.config.loading import load_recipe
-from raypipe.config.recipe import WorldConfig
+from raypipe.config.recipe import Bm25Config, WorldConfig
 from raypipe.data.files import write_dataset
+from raypipe.data.problem import Problem
 from raypipe.data.records import to_json_lines
 from raypipe.data.world import generate_world
 from raypipe.errors import RunError
+from raypipe.retrieval.index import open_index
 from raypipe.runs.checkpoints import list_checkpoints
 from raypipe.storage import Folder
 from raypipe.text import Codec
 from raypipe.tree import tokens_of
 from raypipe.tree_arrow import from_table
+from tests.scripted import episode, scripted_agent
 from tests.tiny import plain_logprobs, plain_scores, tiny_model
 from tests.tiny_run import tiny_overrides
 
@@ -70,7 +67,12 @@ def run(tmp_path_factory, model_folder):
     settings = [f"{role}.workers=2" for role in ("generator", "tools", "judges", "learner")]
     settings += [f"data.train=[{folder}/a.jsonl, {folder}/b.jsonl]", "data.epochs=1", "run.steps=50"]
     settings += [f"data.{name}={folder}/{name}.jsonl" for name in ("validation", "test", "corpus")]
-    settings += ["generator.max_groups=4", "generator.temperature=0.8", "loss.kl=0.01", "flow.max_staleness=2"]
+    settings += [
+        "generator.max_groups=4",
+        "generator.temperature=0.8",
+        "loss.kl=0.01",
+        "flow.max_staleness=2",
+    ]
     settings += ["eval.every=4", "run.checkpoint_every=1", "learner.lr=0.003"]
     summary = run_recipe(load_recipe("quickstart", tiny_overrides(model_folder, folder / "run", *settings)))
     models = {}
@@ -81,16 +83,27 @@ def run(tmp_path_factory, model_folder):
         models[checkpoint.step].load_state_dict(weights, strict=False)
     groups = from_table(pq.read_table(folder / "run/trees"))
     return SimpleNamespace(
-        dir=folder / "run", summary=summary, groups=groups, models=models, checkpoints=checkpoints, rows=rows, test=test
+        dir=folder / "run",
+        summary=summary,
+        groups=groups,
+        models=models,
+        checkpoints=checkpoints,
+        rows=rows,
+        test=test,
     )
 
 
 def test_every_problem_is_trained_once_in_a_group_of_its_own_or_dropped_with_a_reason(run):
     """Pitfall 12."""
-    asked = {(group.dataset, group.problem_id): group.trees[0].nodes[0].info["question"] for group in run.groups}
+    asked = {
+        (group.dataset, group.problem_id): group.trees[0].nodes[0].info["question"] for group in run.groups
+    }
     assert asked == {("ab"[n // 11], row["id"]): row["question"] for n, row in enumerate(run.rows)}
     assert len({group.id for group in run.groups}) == len(run.groups) == 22
-    assert all(len(group.kept_paths()) == 6 and group.trees[0].nodes[0] == group.trees[1].nodes[0] for group in run.groups)
+    assert all(
+        len(group.kept_paths()) == 6 and group.trees[0].nodes[0] == group.trees[1].nodes[0]
+        for group in run.groups
+    )
     assert Counter(group.step for group in run.groups) == {1: 4, 2: 4, 3: 4, 4: 4, 5: 4, 6: 2}
     flow = run.checkpoints[-1].state()["flow"]
     assert (flow["issued"], flow["open"], len(flow["dropped"])) == (23, [], 1)
@@ -103,7 +116,9 @@ def test_every_recorded_logprob_is_that_of_the_version_recorded_with_it(run):
     for tree in (tree for group in run.groups for tree in group.trees):
         for node in tree.nodes[1:]:
             prompt = tokens_of(tree.path(node.parent))
-            scores = {v: plain_scores(run.models[v], prompt, node.action_ids, 0.8) for v in set(node.versions)}
+            scores = {
+                v: plain_scores(run.models[v], prompt, node.action_ids, 0.8) for v in set(node.versions)
+            }
             expected = [scores[version][place] for place, version in enumerate(node.versions)]
             assert node.logprobs == pytest.approx(expected, abs=1e-3)
             versions |= set(scores)
@@ -118,7 +133,11 @@ def test_sampling_runs_ahead_of_learning_but_within_the_bound(run):
 
 def test_each_evaluation_covers_every_question_on_one_frozen_version(run):
     """Pitfall 33: 13 questions, four at a time."""
-    assert [(entry["step"], entry["n"], entry["failed"]) for entry in run.summary["eval"]] == [(0, 12, 1), (4, 12, 1), (6, 12, 1)]
+    assert [(entry["step"], entry["n"], entry["failed"]) for entry in run.summary["eval"]] == [
+        (0, 12, 1),
+        (4, 12, 1),
+        (6, 12, 1),
+    ]
     for step in (0, 4, 6):
         predictions = lines(run.dir / f"eval/test-{step:06d}.jsonl")
         assert [row["id"] for row in predictions] == [row["id"] for row in run.test]
@@ -154,7 +173,9 @@ def test_the_run_directory_and_mlflow_tell_the_same_story(run):
     client, tracked = mlflow_run(run.summary)
     assert (tracked.info.status, tracked.data.params["flow.max_staleness"]) == ("FINISHED", "2")
     for name in ("reward/mean", "learner/sampler_gap", "test/em", "validation/f1"):
-        history = {metric.step: metric.value for metric in client.get_metric_history(tracked.info.run_id, name)}
+        history = {
+            metric.step: metric.value for metric in client.get_metric_history(tracked.info.run_id, name)
+        }
         assert history == {line["step"]: line[name] for line in metrics if name in line} != {}
     rewards = [path[-1].reward for group in run.groups if group.step == 3 for path in group.kept_paths()]
     assert metrics[3]["reward/mean"] == pytest.approx(sum(rewards) / 24)
@@ -168,10 +189,14 @@ def test_a_lasting_outage_ends_the_run_with_its_cause_and_trains_on_nothing(tmp_
     (tmp_path / "demos.jsonl").write_bytes(to_json_lines([{"question": "q", "searches": [], "answer": "a"}]))
     settings = ["flow.max_staleness=0", "flow.lease_s=1e-6", "flow.attempts=1", "eval.splits=[]"]
     settings += [f"warm_start.file={tmp_path}/demos.jsonl", "warm_start.epochs=1", "env.max_action_tokens=16"]
-    with pytest.raises(RunError, match="all dropped.*flow.lease_s"):
+    with pytest.raises(RunError, match=r"all dropped.*flow.lease_s"):
         run_recipe(load_recipe("quickstart", tiny_overrides(model_folder, tmp_path / "run", *settings)))
     summary = json.loads((tmp_path / "run/summary.json").read_text())
-    assert (summary["status"], summary["steps"], mlflow_run(summary)[1].info.status) == ("failed", 0, "FAILED")
+    assert (summary["status"], summary["steps"], mlflow_run(summary)[1].info.status) == (
+        "failed",
+        0,
+        "FAILED",
+    )
     assert_nothing_is_left()
 
 
@@ -186,7 +211,12 @@ def test_the_death_of_a_role_fails_the_run(tmp_path, model_folder):
 
     threading.Thread(target=kill_the_judge).start()
     with pytest.raises(Exception, match="class_name: Judge"):
-        run_recipe(load_recipe("quickstart", tiny_overrides(model_folder, tmp_path, "run.steps=500", "warm_start=null", "eval.splits=[]")))
+        run_recipe(
+            load_recipe(
+                "quickstart",
+                tiny_overrides(model_folder, tmp_path, "run.steps=500", "warm_start=null", "eval.splits=[]"),
+            )
+        )
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["status"], mlflow_run(summary)[1].info.status) == ("failed", "FAILED")
     assert "Judge" in summary["error"]

@@ -56,7 +56,9 @@ def test_a_hung_replica_gives_a_retry_and_then_an_outage_but_never_no_results(se
     (replica,) = [child.pid for child in children if "ServeReplica:test:" in "".join(child.cmdline())]
 
     async def scenario():
-        impatient, patient = (SearchTool(ToolsConfig(timeout_s=0.5, attempts=attempts)) for attempts in (2, 12))
+        impatient, patient = (
+            SearchTool(ToolsConfig(timeout_s=0.5, attempts=attempts)) for attempts in (2, 12)
+        )
         for tool in (impatient, patient):
             await tool.connect(handle)
         os.kill(replica, signal.SIGSTOP)

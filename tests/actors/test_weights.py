@@ -47,7 +47,9 @@ def test_two_hundred_versions_take_the_room_of_two(store):
     torch.testing.assert_close(pull(store), weights(199), rtol=0, atol=0)
     torch.testing.assert_close(pull(store, 5), weights(5), rtol=0, atol=0)
     deadline = time.monotonic() + 60  # Ray frees objects in the background.
-    while (used := object_store().object_store_bytes_used - before) > 5 * MEGABYTE and time.monotonic() < deadline:
+    while (
+        used := object_store().object_store_bytes_used - before
+    ) > 5 * MEGABYTE and time.monotonic() < deadline:
         time.sleep(0.2)
     assert used <= 5 * MEGABYTE
     assert object_store().spilled_bytes_total == 0
@@ -56,7 +58,7 @@ def test_two_hundred_versions_take_the_room_of_two(store):
 def test_pinned_versions_cannot_pile_up(store):
     ray.get([store.pin.remote(0), store.pin.remote(1)])
     third = store.pin.remote(2)
-    with pytest.raises(RunError, match="Waited 0.5 s for room to pin"):
+    with pytest.raises(RunError, match=r"Waited 0.5 s for room to pin"):
         get_within(0.5, "room to pin", third)
     store.unpin.remote(0)
     assert ray.get(third, timeout=60) is None

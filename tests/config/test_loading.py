@@ -17,7 +17,13 @@ def test_grpo_and_tree_grpo_differ_only_in_expansion_and_advantage():
 def test_overrides_come_after_the_file_and_what_it_extends(tmp_path):
     (tmp_path / "base.yaml").write_text("extends: quickstart\nrun: {steps: 3, seed: 4}\nlearner: {lr: 1e-3}")
     (tmp_path / "mine.yaml").write_text("extends: base.yaml\nrun: {steps: 5, dir: 007}")
-    overrides = ["run.seed=6", "warm_start=null", "data.test=[a, b]", "expansion.trees=3", "env.instructions=Go: now #1"]
+    overrides = [
+        "run.seed=6",
+        "warm_start=null",
+        "data.test=[a, b]",
+        "expansion.trees=3",
+        "env.instructions=Go: now #1",
+    ]
     recipe = load_recipe(str(tmp_path / "mine.yaml"), overrides)
     assert (recipe.run.steps, recipe.run.seed, recipe.run.dir, recipe.learner.lr) == (5, 6, "007", 0.001)
     assert (recipe.warm_start, recipe.data.test, recipe.expansion.trees) == (None, ["a", "b"], 3)

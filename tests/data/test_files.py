@@ -11,7 +11,10 @@ from raypipe.data.problem import Passage
 from raypipe.data.splits import load_splits
 from raypipe.errors import InputError
 
-ROWS = [{"question": "Où?", "golden_answers": ["007", "Bond"]}, {"question": "A\u2028b?", "golden_answers": ["x"]}]
+ROWS = [
+    {"question": "Où?", "golden_answers": ["007", "Bond"]},
+    {"question": "A\u2028b?", "golden_answers": ["x"]},
+]
 LINES = "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
 
 
@@ -43,7 +46,10 @@ def saved(tmp_path, content, name="file"):
 )
 def test_questions_read_the_same_however_they_were_saved(tmp_path, content):
     problems = read_problems(saved(tmp_path, content), "d")
-    assert [(p.id, p.question, p.answers) for p in problems] == [("0", "Où?", ("007", "Bond")), ("1", "A\u2028b?", ("x",))]
+    assert [(p.id, p.question, p.answers) for p in problems] == [
+        ("0", "Où?", ("007", "Bond")),
+        ("1", "A\u2028b?", ("x",)),
+    ]
 
 
 def test_numbers_stay_as_written(tmp_path):
@@ -73,7 +79,10 @@ def test_a_bad_file_is_explained(tmp_path, content, message):
 
 def test_both_corpus_layouts(tmp_path):
     rows = b'{"id": "9", "contents": "\\"T\\"\\nOne\\ntwo"}\n{"title": "U", "text": "Three"}'
-    assert list(read_corpus(saved(tmp_path, rows))) == [Passage("9", '"T"', "One\ntwo"), Passage("1", "U", "Three")]
+    assert list(read_corpus(saved(tmp_path, rows))) == [
+        Passage("9", '"T"', "One\ntwo"),
+        Passage("1", "U", "Three"),
+    ]
 
 
 def test_validation_is_held_out_of_train_by_question(tmp_path):

@@ -52,7 +52,9 @@ def test_xquad_is_split_by_article(real_data):
     assert sum(problem.answers[0] in problem.evidence[0].text for problem in problems) > 0.99 * len(problems)
 
 
-@pytest.mark.parametrize(("name", "rows"), [("hf_format_rpt_train.jsonl", 300), ("hipporag_hotpotqa_train.json", 100)])
+@pytest.mark.parametrize(
+    ("name", "rows"), [("hf_format_rpt_train.jsonl", 300), ("hipporag_hotpotqa_train.json", 100)]
+)
 def test_both_hotpotqa_layouts(real_data, name, rows):
     folder = real_data / "hotpotqa"
     dataset, _ = prepare([str(folder / name)], [str(folder / "hf_format_rpt_dev.jsonl")], 0.3, 0.1, seed=0)

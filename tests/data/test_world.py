@@ -1,8 +1,7 @@
-from raypipe.config.recipe import WorldConfig
+from raypipe.config.recipe import Bm25Config, WorldConfig
 from raypipe.data.files import write_dataset
 from raypipe.data.world import generate_world
 from raypipe.retrieval.index import open_index
-from raypipe.config.recipe import Bm25Config
 from raypipe.storage import Folder
 
 WORLD = generate_world(WorldConfig())
@@ -29,7 +28,9 @@ def test_every_answer_needs_all_its_hops_and_search_finds_each(tmp_path):
         known = problem.question
         for evidence in problem.evidence:
             assert evidence.title in known
-            assert problem.answers[0] not in known.replace(",", " ").replace(".", " ").replace("?", " ").split()
+            assert (
+                problem.answers[0] not in known.replace(",", " ").replace(".", " ").replace("?", " ").split()
+            )
             ((hit,),) = index.search([evidence.title], 1)
             known += f" {hit.passage.text}"
         assert problem.answers[0] in known

@@ -11,7 +11,9 @@ def put(cache, tokens):
     return new
 
 
-@given(st.lists(st.tuples(st.lists(st.integers(0, 2), min_size=1, max_size=6), st.integers(1, 6)), max_size=40))
+@given(
+    st.lists(st.tuples(st.lists(st.integers(0, 2), min_size=1, max_size=6), st.integers(1, 6)), max_size=40)
+)
 def test_a_held_slot_always_holds_its_own_prefix(requests):
     cache, contents, held = PrefixCache(18), {}, []
     for tokens, budget in requests:

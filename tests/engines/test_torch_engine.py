@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import random
 from collections import Counter
 
@@ -43,9 +44,13 @@ def reciting(ids):
     """A model whose next token, after each of `ids`, is surely the one that follows it there."""
     model = tiny_model(tie_word_embeddings=False)
     with torch.no_grad():
-        for parameter in (*model.model.layers.parameters(), model.lm_head.weight, model.model.embed_tokens.weight):
+        for parameter in (
+            *model.model.layers.parameters(),
+            model.lm_head.weight,
+            model.model.embed_tokens.weight,
+        ):
             parameter.zero_()
-        for axis, (token, following) in enumerate(zip(ids, ids[1:], strict=False)):
+        for axis, (token, following) in enumerate(itertools.pairwise(ids)):
             model.model.embed_tokens.weight[token, axis] = 1
             model.lm_head.weight[following, axis] = 5
     return model
@@ -82,7 +87,9 @@ def test_no_token_is_computed_twice_across_siblings_turns_and_branches(codec):
     engine = engine_of(codec, model, batch_tokens=16)
     siblings = [request(seed=seed) for seed in range(6)]
     first = run_all(engine, siblings)
-    later = [request([*PROMPT, *each.ids, 5, 6, 7], seed=seed) for each in first for seed in (0, 1)] + siblings
+    later = [
+        request([*PROMPT, *each.ids, 5, 6, 7], seed=seed) for each in first for seed in (0, 1)
+    ] + siblings
     pairs = zip(siblings + later, first + run_all(engine, later), strict=True)
     inputs = [asked.prompt_ids + completion.ids[:-1] for asked, completion in pairs]
     prefixes = {tuple(tokens[:end]) for tokens in inputs for end in range(1, len(tokens) + 1)}
@@ -104,7 +111,9 @@ def test_a_late_short_request_joins_the_batch_and_leaves_first(codec):
 
 def test_a_small_cache_evicts_and_queues_but_stays_right(codec):
     rng = random.Random(1)
-    requests = [request(PROMPT[: rng.randint(1, 9)] + rng.choices([3, 4, 5], k=20), seed=n) for n in range(30)]
+    requests = [
+        request(PROMPT[: rng.randint(1, 9)] + rng.choices([3, 4, 5], k=20), seed=n) for n in range(30)
+    ]
     plain = tiny_model()
     for asked, completion in zip(requests, run_all(engine_of(codec, cache_tokens=80), requests), strict=True):
         assert_matches(plain, asked, completion)
@@ -122,7 +131,9 @@ def test_weights_swap_under_load_and_no_cached_prefix_outlives_them(codec, tied)
 
     async def scenario():
         engine = engine_of(codec, tiny_model(tie_word_embeddings=tied))
-        flying = asyncio.ensure_future(together(engine.generate(request(tokens=60, seed=n)) for n in range(4)))
+        flying = asyncio.ensure_future(
+            together(engine.generate(request(tokens=60, seed=n)) for n in range(4))
+        )
         while engine.computed_tokens < len(PROMPT) + 20:
             await asyncio.sleep(0)
         await engine.update_weights(7, buckets_of(new))
@@ -201,7 +212,9 @@ def test_either_end_token_ends_the_turn_and_is_returned(codec, end):
 
 def test_tokens_are_drawn_from_the_whole_tempered_distribution(codec):
     """Pitfall 7: nothing is truncated, so the unlikely tail gets its share."""
-    draws = run_all(engine_of(codec), [request([4, 5], tokens=1, temperature=0.6, seed=n) for n in range(4000)])
+    draws = run_all(
+        engine_of(codec), [request([4, 5], tokens=1, temperature=0.6, seed=n) for n in range(4000)]
+    )
     probabilities = plain_logprobs(tiny_model(), [4, 5], 0.6)[-1].detach().double().exp()
     counts = Counter(draw.ids[0] for draw in draws)
     bins = probabilities.argsort(descending=True).tensor_split([1, 3, 10, 30, 100, 250])
@@ -218,5 +231,9 @@ def test_damaged_weights_are_reported_and_not_sampled():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_gpu_gives_the_same_logprobs(codec):
     requests = [request(PROMPT[:length], seed=length) for length in (1, 7, 30)]
-    for asked, completion in zip(requests, run_all(engine_of(codec, tiny_model().cuda()), requests), strict=True):
-        assert completion.logprobs == pytest.approx(plain_scores(tiny_model(), asked.prompt_ids, completion.ids), abs=1e-2)
+    for asked, completion in zip(
+        requests, run_all(engine_of(codec, tiny_model().cuda()), requests), strict=True
+    ):
+        assert completion.logprobs == pytest.approx(
+            plain_scores(tiny_model(), asked.prompt_ids, completion.ids), abs=1e-2
+        )

@@ -21,7 +21,11 @@ def actions(codec, path):
 
 def test_derived_searches_use_only_what_the_agent_has_read(codec):
     (path,) = asyncio.run(derive(scripted_agent(codec, [], by_name)[0].env, [TWO_HOPS], 1, seed=0))
-    assert actions(codec, path) == ["<search> Ann </search>", "<search> Oslo </search>", "<answer> Alna </answer>"]
+    assert actions(codec, path) == [
+        "<search> Ann </search>",
+        "<search> Oslo </search>",
+        "<answer> Alna </answer>",
+    ]
     assert OSLO.text in codec.decode(path[2].observation_ids)
 
 
@@ -33,8 +37,13 @@ def test_evidence_that_search_does_not_find_is_not_demonstrated(codec):
 def test_demonstrations_from_a_file(codec, tmp_path):
     file = tmp_path / "demos.jsonl"
     file.write_text('{"question": "Q", "searches": ["Ann"], "thoughts": ["a", "b"], "answer": "Oslo"}\n')
-    (path,) = asyncio.run(play_all(scripted_agent(codec, [], by_name, think=True)[0].env, read_scripts(str(file))))
-    assert actions(codec, path) == ["<think> a </think>\n<search> Ann </search>", "<think> b </think>\n<answer> Oslo </answer>"]
+    (path,) = asyncio.run(
+        play_all(scripted_agent(codec, [], by_name, think=True)[0].env, read_scripts(str(file)))
+    )
+    assert actions(codec, path) == [
+        "<think> a </think>\n<search> Ann </search>",
+        "<think> b </think>\n<answer> Oslo </answer>",
+    ]
 
 
 def test_a_demonstration_that_breaks_a_limit_is_named(codec, tmp_path):

@@ -50,14 +50,22 @@ def test_an_episode_is_one_continuing_message(codec):
 def test_a_datasets_own_prompt_is_used_as_it_is(codec):
     problem = replace(PROBLEM, prompt=({"role": "system", "content": "A"}, {"role": "user", "content": "B"}))
     root = scripted_agent(codec, [])[0].env.root(problem)
-    assert codec.decode(root.observation_ids) == "<|start|>system\nA<|eos|><|start|>user\nB<|eos|><|start|>assistant\n"
+    assert (
+        codec.decode(root.observation_ids)
+        == "<|start|>system\nA<|eos|><|start|>user\nB<|eos|><|start|>assistant\n"
+    )
 
 
 def test_an_invalid_action_spends_a_turn_and_the_last_turn_cannot_search(codec):
     agent, queries = scripted_agent(codec, ["eh", SEARCH, SEARCH], max_turns=2)
     path = asyncio.run(episode(agent))
     assert codec.decode(path[1].observation_ids) == INVALID_NOTICE
-    assert (len(path), queries, path[-1].finish_reason, path[-1].observation_ids) == (4, ["France"], "turn_limit", [])
+    assert (len(path), queries, path[-1].finish_reason, path[-1].observation_ids) == (
+        4,
+        ["France"],
+        "turn_limit",
+        [],
+    )
 
 
 def test_sampled_ids_reach_the_next_turn_a_branch_and_the_learner_untouched(codec):
@@ -92,7 +100,11 @@ def test_text_after_the_tag_in_the_last_token_makes_one_call_and_is_kept(codec):
     """Pitfall 10."""
     agent, queries = scripted_agent(codec, [SEARCH + "\n", ANSWER])
     node = asyncio.run(episode(agent))[1]
-    assert (codec.decode(node.action_ids[-1:]), queries, node.info["well_formed"]) == (">\n", ["France"], True)
+    assert (codec.decode(node.action_ids[-1:]), queries, node.info["well_formed"]) == (
+        ">\n",
+        ["France"],
+        True,
+    )
 
 
 def test_a_huge_observation_is_cut_inside_its_tags_and_the_reason_is_kept(codec):

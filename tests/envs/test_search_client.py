@@ -19,7 +19,7 @@ def test_equal_queries_share_one_call_and_a_failure_is_not_remembered():
 
     async def scenario():
         client = SearchClient(service, ToolsConfig(attempts=2))
-        with pytest.raises(Outage, match="failed 2 times.*is down") as failure:
+        with pytest.raises(Outage, match=r"failed 2 times.*is down") as failure:
             await client.search("a")
         assert "hunter2" not in str(failure.value)
         assert await together(map(client.search, "aaba")) == [["a"], ["a"], ["b"], ["a"]]

@@ -17,7 +17,11 @@ def test_a_failed_search_is_counted_and_is_not_a_wrong_answer(codec):
     """Pitfalls 26 and 33."""
 
     def say(request):
-        return "<search>x</search>" if "unlucky" in codec.decode(request.prompt_ids) else "<answer>Paris</answer>"
+        return (
+            "<search>x</search>"
+            if "unlucky" in codec.decode(request.prompt_ids)
+            else "<answer>Paris</answer>"
+        )
 
     def down(query):
         raise Outage("down")
@@ -26,7 +30,7 @@ def test_a_failed_search_is_counted_and_is_not_a_wrong_answer(codec):
     problems = [PROBLEM] * 10 + [replace(PROBLEM, question="unlucky")] * 3
     figures = summarize(asyncio.run(together(predict(agent, problem) for problem in problems)))
     assert (figures["n"], figures["failed"], figures["em"]) == (10, 3, 1)
-    with pytest.raises(RunError, match="All 1 .*down"):
+    with pytest.raises(RunError, match=r"All 1 .*down"):
         summarize([replace(BLANK, error="down")])
 
 

@@ -11,7 +11,9 @@ from tests.scripted import PROBLEM, scripted_agent
 
 def grow(codec, config, seed=0):
     """A policy that always searches, so with two turns every path has three actions."""
-    agent, queries = scripted_agent(codec, lambda request: f"<search>{request.seed % 9973}</search>", max_turns=2)
+    agent, queries = scripted_agent(
+        codec, lambda request: f"<search>{request.seed % 9973}</search>", max_turns=2
+    )
     return asyncio.run(make_expansion(config).grow(agent, PROBLEM, seed)), agent.engine.requests, queries
 
 

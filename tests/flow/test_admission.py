@@ -81,7 +81,11 @@ def test_with_half_discarded_synchronous_training_goes_on():
         for lease in lease_all(flow):
             flow.fail(lease, "down") if lease.ticket % 2 else finish(flow, [lease])
     assert trained == list(range(0, 240, 2))
-    assert (flow.ledger.dropped[1], flow.ledger.state(1), flow.ledger.state(2)) == ("down", State.DROPPED, State.TRAINED)
+    assert (flow.ledger.dropped[1], flow.ledger.state(1), flow.ledger.state(2)) == (
+        "down",
+        State.DROPPED,
+        State.TRAINED,
+    )
 
 
 @pytest.mark.parametrize("tickets", [None, 3])
@@ -92,7 +96,7 @@ def test_with_all_discarded_the_failure_is_explained(tickets):
         assert flow.ledger.issued < 100
         for lease in leases:
             flow.fail(lease, "the search is down")
-    with pytest.raises(RunError, match="all dropped.*the search is down"):
+    with pytest.raises(RunError, match=r"all dropped.*the search is down"):
         flow.batch()
 
 
@@ -136,7 +140,9 @@ def test_every_problem_is_trained_once_or_dropped_and_never_too_stale(seed, size
             batches.append(train(flow))
         elif batch == []:
             break
-    assert sorted([*flow.ledger.dropped, *(ticket for batch in batches for ticket in batch)]) == list(range(tickets))
+    assert sorted([*flow.ledger.dropped, *(ticket for batch in batches for ticket in batch)]) == list(
+        range(tickets)
+    )
     assert all(len(batch) == size for batch in batches[:-1])
 
 

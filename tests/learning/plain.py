@@ -37,13 +37,21 @@ def plain_gradient(model, old, reference, groups, loss, temperature=1.0, seen=No
             before, anchor = (plain_logprobs(other, tokens, temperature) for other in (old, reference))
         terms, start = [], 0
         for node in path:
-            for place, (token, sampled) in enumerate(zip(node.action_ids, node.logprobs, strict=True), start - 1):
+            for place, (token, sampled) in enumerate(
+                zip(node.action_ids, node.logprobs, strict=True), start - 1
+            ):
                 mismatch = float(torch.exp(before[place, token] - sampled))
                 weight = min(mismatch, 2.0)
-                if loss.importance_band and not loss.importance_band[0] <= mismatch <= loss.importance_band[1]:
+                if (
+                    loss.importance_band
+                    and not loss.importance_band[0] <= mismatch <= loss.importance_band[1]
+                ):
                     weight = 0.0
                 ratio = torch.exp(now[place, token] - before[place, token])
-                unclipped, clipped = ratio * advantage, ratio.clamp(1 - loss.clip_low, 1 + loss.clip_high) * advantage
+                unclipped, clipped = (
+                    ratio * advantage,
+                    ratio.clamp(1 - loss.clip_low, 1 + loss.clip_high) * advantage,
+                )
                 term = -weight * (clipped if clipped < unclipped else unclipped)
                 if clipped < unclipped:
                     seen.add("high" if advantage > 0 else "low")
@@ -56,14 +64,22 @@ def plain_gradient(model, old, reference, groups, loss, temperature=1.0, seen=No
                 terms.append(term + loss.kl * k3 - loss.entropy * entropy)
             start += len(node.action_ids) + len(node.observation_ids)
         by_path.append(torch.stack(terms))
-    total = torch.cat(by_path).mean() if loss.average == "token" else torch.stack([t.mean() for t in by_path]).mean()
+    total = (
+        torch.cat(by_path).mean()
+        if loss.average == "token"
+        else torch.stack([t.mean() for t in by_path]).mean()
+    )
     names, parameters = zip(*model.named_parameters(), strict=True)
     return dict(zip(names, torch.autograd.grad(total, parameters), strict=True))
 
 
 def state_of(learner, kind):
     prefix = f"{kind}/"
-    return {name.removeprefix(prefix): value for name, value in learner.optimizer.state() if name.startswith(prefix)}
+    return {
+        name.removeprefix(prefix): value
+        for name, value in learner.optimizer.state()
+        if name.startswith(prefix)
+    }
 
 
 def first_gradient(learner):

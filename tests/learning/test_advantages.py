@@ -7,7 +7,9 @@ from raypipe.tree import Group, Node, Tree
 
 
 def advantages(rewards, kind="tree+group"):
-    trees = [Tree([Node(), Node(0), *(Node(0, kept=True, reward=value) for value in tree)]) for tree in rewards]
+    trees = [
+        Tree([Node(), Node(0), *(Node(0, kept=True, reward=value) for value in tree)]) for tree in rewards
+    ]
     assign_advantages(Group(0, "d", "p", 0, trees), kind)
     assert all(node.advantage is None for tree in trees for node in tree.nodes[:2])
     return [node.advantage for tree in trees for node in tree.nodes[2:]]
@@ -16,7 +18,9 @@ def advantages(rewards, kind="tree+group"):
 def test_the_published_values_hold(vectors):
     for case in vectors["advantages"]:
         for rewards, expected in zip(case["rewards"], case["advantages"], strict=True):
-            assert advantages(rewards) == pytest.approx([a for tree in expected for a in tree], abs=1e-4), case["name"]
+            assert advantages(rewards) == pytest.approx([a for tree in expected for a in tree], abs=1e-4), (
+                case["name"]
+            )
 
 
 def test_either_term_alone():

@@ -54,7 +54,9 @@ def test_the_packed_gradient_is_the_path_by_path_gradient(monkeypatch):
         groups[0].kept_paths()[0][-1].advantage = 1.0
         groups[1].kept_paths()[0][-1].advantage = -1.0
         settings = {"micro_batch_tokens": budget, "updates_per_step": 2}
-        learner = learner_of(tiny_model(architecture), loss, temperature, reference if kl else None, **settings)
+        learner = learner_of(
+            tiny_model(architecture), loss, temperature, reference if kl else None, **settings
+        )
         states, step = [], learner.optimizer.step
 
         def spy(lr):
@@ -78,7 +80,20 @@ def test_the_packed_gradient_is_the_path_by_path_gradient(monkeypatch):
         seen.update([average, budget, "with KL" if regularised else "without KL"])
 
     check()
-    assert seen == {"high", "low", "dual", "mixed signs", "token", "path", 1, 15, 40, 10_000, "with KL", "without KL"}
+    assert seen == {
+        "high",
+        "low",
+        "dual",
+        "mixed signs",
+        "token",
+        "path",
+        1,
+        15,
+        40,
+        10_000,
+        "with KL",
+        "without KL",
+    }
 
 
 @pytest.mark.parametrize(
@@ -101,7 +116,9 @@ def test_bf16_sums_micro_batches_in_fp32_and_keeps_small_updates():
         parameter.data = parameter.data.bfloat16()
     learner = learner_of(model, micro_batch_tokens=20, weight_decay=0)
     learner.step(groups, lr=1e-6)
-    assert_same(first_gradient(learner), plain_gradient(plain, plain, plain, groups, PLAIN_LOSS), tolerance=0.1)
+    assert_same(
+        first_gradient(learner), plain_gradient(plain, plain, plain, groups, PLAIN_LOSS), tolerance=0.1
+    )
     moved = state_of(learner, "weights")["model.norm.weight"] - plain.model.norm.weight
     assert moved.abs().max().item() == pytest.approx(1e-6, rel=0.1)  # Far below what bf16 can hold beside 1.
     assert torch.equal(model.model.rotary_emb.inv_freq, frequencies)
@@ -111,7 +128,9 @@ def test_the_ratio_to_the_sampler_is_one_at_any_temperature(codec):
     """Pitfall 6."""
     engine, prompt = TorchEngine(tiny_model(), codec, GeneratorConfig(cache_tokens=999)), [5, 6, 7]
     completions = asyncio.run(together(engine.generate(Request(prompt, 20, 0.6, seed)) for seed in range(8)))
-    leaves = [Node(0, each.ids, each.logprobs, each.versions, kept=True, advantage=1.0) for each in completions]
+    leaves = [
+        Node(0, each.ids, each.logprobs, each.versions, kept=True, advantage=1.0) for each in completions
+    ]
     group = Group(0, "d", "p", 0, [Tree([Node(observation_ids=prompt), *leaves])])
     figures = learner_of(tiny_model(), temperature=0.6).step([group], lr=1e-3)
     assert figures["importance"] == pytest.approx(1, abs=1e-4)
@@ -168,7 +187,10 @@ def test_the_warm_start_minimises_cross_entropy_on_actions_and_becomes_the_refer
 def test_packs_keep_to_their_budget_and_share_every_common_prefix(seed, budget):
     episodes = [path for group in groups_of(seed) for path in group.kept_paths()]
     paths = [Path.of(nodes, 1.0) for nodes in episodes]
-    assert all(tokens_of(nodes)[: len(path.tokens)] == path.tokens for nodes, path in zip(episodes, paths, strict=True))
+    assert all(
+        tokens_of(nodes)[: len(path.tokens)] == path.tokens
+        for nodes, path in zip(episodes, paths, strict=True)
+    )
     packs = pack_paths(paths, budget)
     assert sum(len(pack.paths) for pack in packs) == len(paths)
     for pack in packs:

@@ -18,7 +18,12 @@ def test_the_published_values_hold(vectors):
     advantages = torch.tensor(case["advantage_per_sequence"])[:, None].expand(mask.shape)[mask]
     config = LossConfig(clip_low=case["clip"], clip_high=case["clip"], dual_clip=case["dual_clip"], kl=0.5)
     losses, figures = token_losses(Tokens(now, torch.zeros(6), old, old, reference, advantages), config)
-    keys = {"policy_loss": "policy_loss", "kl": "kl_mean", "clipped": "clip_fraction", "dual_clipped": "dual_clip_fraction"}
+    keys = {
+        "policy_loss": "policy_loss",
+        "kl": "kl_mean",
+        "clipped": "clip_fraction",
+        "dual_clipped": "dual_clip_fraction",
+    }
     for ours, theirs in keys.items():
         assert figures[ours].mean().item() == pytest.approx(case[theirs], abs=1e-4)
     assert losses.mean().item() == pytest.approx(case["policy_loss"] + 0.5 * case["kl_mean"], abs=1e-4)

@@ -88,5 +88,7 @@ def test_a_checkpoint_of_two_ranks_continues_on_one_and_on_two(two_ranks, one_ra
     alone = learner_of(dtype=dtype, seed=9)
     alone.optimizer.load_state(list_checkpoints(Folder(f"{folder}/0-{dtype}"))[0].tensors())
     alone.step(next_batch(), lr=1e-3)
-    assert_same(state_of(alone, "weights"), results["next", dtype], tolerance=1e-5 if dtype == torch.float32 else 1e-3)
+    assert_same(
+        state_of(alone, "weights"), results["next", dtype], tolerance=1e-5 if dtype == torch.float32 else 1e-3
+    )
     assert_same(results["restored", dtype], results["next", dtype], tolerance=0)

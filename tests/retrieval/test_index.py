@@ -37,7 +37,10 @@ def test_bm25_returns_only_passages_that_match(corpus, tmp_path):
 
 def test_e5_scores_are_cosines_of_prefixed_mean_pooled_texts(corpus, tmp_path):
     """Pitfall 28: two passages give two hits, however many are asked for."""
-    model, tokenizer = AutoModel.from_pretrained(fetch_model(E5)), AutoTokenizer.from_pretrained(fetch_model(E5))
+    model, tokenizer = (
+        AutoModel.from_pretrained(fetch_model(E5)),
+        AutoTokenizer.from_pretrained(fetch_model(E5)),
+    )
 
     def vector(text):
         return model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0)
@@ -45,8 +48,12 @@ def test_e5_scores_are_cosines_of_prefixed_mean_pooled_texts(corpus, tmp_path):
     index = open_index(corpus, DenseConfig(encoder=E5), tmp_path)
     assert ids(index, ["kitten", "Which city governs the Italians?"], 4) == [["a", "b"], ["b", "a"]]
     passages = [vector(f"passage: {row['title']}\n{row['text']}") for row in PASSAGES]
-    expected = [torch.cosine_similarity(vector("query: kitten"), passage, dim=0).item() for passage in passages]
-    assert [hit.score for hit in index.search(["kitten", "a longer query"], 2)[0]] == pytest.approx(expected, abs=1e-4)
+    expected = [
+        torch.cosine_similarity(vector("query: kitten"), passage, dim=0).item() for passage in passages
+    ]
+    assert [hit.score for hit in index.search(["kitten", "a longer query"], 2)[0]] == pytest.approx(
+        expected, abs=1e-4
+    )
 
 
 def test_an_empty_faiss_index_gives_no_hits(tmp_path):

@@ -13,7 +13,12 @@ METRICS = STAGES | {"time/step_s": 10, "time/wait_s": 6, "reward/mean": 0.5, "le
 
 @pytest.mark.parametrize(
     ("change", "stage"),
-    [({}, "generation"), ({"time/wait_s": 1}, "learning"), ({"time/tools_s": 9}, "tools"), ({"time/evaluating_s": 5}, "evaluation")],
+    [
+        ({}, "generation"),
+        ({"time/wait_s": 1}, "learning"),
+        ({"time/tools_s": 9}, "tools"),
+        ({"time/evaluating_s": 5}, "evaluation"),
+    ],
 )
 def test_the_bottleneck(change, stage):
     assert bottleneck(METRICS | change) == stage
@@ -28,7 +33,10 @@ def test_without_a_terminal_lines_are_plain():
 
 
 def test_no_secret_reaches_the_stored_recipe(tmp_path):
-    overrides = ["tracking.uri=postgresql://me:p@ss-one@db/x?sslpassword=ss-two&a=b", "data.test=[s3://id:ss/three@bucket/q]"]
+    overrides = [
+        "tracking.uri=postgresql://me:p@ss-one@db/x?sslpassword=ss-two&a=b",
+        "data.test=[s3://id:ss/three@bucket/q]",
+    ]
     RunDirectory(str(tmp_path)).write_config(load_recipe("quickstart", overrides))
     stored = load_recipe(str(tmp_path / "config.yaml"))
     assert stored.tracking.uri == "postgresql://***@db/x?sslpassword=***&a=b"
@@ -36,7 +44,10 @@ def test_no_secret_reaches_the_stored_recipe(tmp_path):
 
 
 def test_the_closing_words_claim_only_what_the_interval_shows():
-    gains = {"em_gain": {"mean": 0.1, "low": -0.1, "high": 0.3}, "f1_gain": {"mean": 0.2, "low": 0.1, "high": 0.3}}
+    gains = {
+        "em_gain": {"mean": 0.1, "low": -0.1, "high": 0.3},
+        "f1_gain": {"mean": 0.2, "low": 0.1, "high": 0.3},
+    }
     history = [{"step": 0, "em": 0.4, "f1": 0.5}, {"step": 9, "n": 50, "em": 0.5, "f1": 0.7} | gains]
     summary = {"steps": 9, "seconds": 60, "eval": history, "dir": "d", "mlflow": {"uri": "u"}}
     words = closing_words(summary, load_recipe("quickstart"), "raypipe train quickstart")

@@ -1,0 +1,69 @@
+"""The package, installed away from the checkout. Its dependencies are borrowed, so no network is needed."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.tiny_run import tiny_overrides
+
+CHECKOUT = Path(__file__).parents[2]
+pytestmark = pytest.mark.slow
+
+
+def call(*command, **options):
+    return subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, text=True, timeout=800, **options
+    ).stdout
+
+
+def install(source, folder):
+    venv.create(folder / "venv")
+    python = folder / "venv/bin/python"
+    packages = Path(call(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip())
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    flags = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+    call(python, "-m", "pip", "install", *flags, source, cwd=folder)
+    where = call(
+        python,
+        "-c",
+        "import actors, jobs, raypipe; print(*actors.__path__, *jobs.__path__, *raypipe.__path__)",
+        cwd=folder,
+    )
+    assert {Path(path).parent for path in where.split()} == {packages}
+    return folder / "venv/bin/raypipe"
+
+
+def test_a_wheel_trains_the_quickstart_with_no_compiler_at_hand(tmp_path):
+    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, CHECKOUT)
+    raypipe = install(next(tmp_path.glob("*.whl")), tmp_path)
+    (tmp_path / "bin").mkdir()
+    for tool in (tool for folder in ("/bin", "/usr/bin") for tool in Path(folder).iterdir()):
+        if (
+            not any(name in tool.name for name in ("cc", "++", "clang"))
+            and not (tmp_path / "bin" / tool.name).is_symlink()
+        ):
+            (tmp_path / "bin" / tool.name).symlink_to(tool)
+    settings = ["run.steps=2", "eval.limit=32"]
+    environment = os.environ | {"PATH": str(tmp_path / "bin")}
+    summary = json.loads(
+        call(raypipe, "train", "quickstart", *settings, "--json", cwd=tmp_path, env=environment)
+    )
+    assert (summary["status"], [entry["step"] for entry in summary["eval"]]) == ("finished", [0, 2])
+    assert summary["eval"][0]["well_formed"] >= 0.8
+    assert Path(summary["dir"]).parent == tmp_path / "runs"
+
+
+@pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="needs a git checkout")
+def test_an_install_from_git_trains(tmp_path, model_folder):
+    raypipe = install(f"git+{CHECKOUT.as_uri()}", tmp_path)
+    words = call(
+        raypipe, "train", "quickstart", *tiny_overrides(model_folder, "run", "run.steps=2"), cwd=tmp_path
+    )
+    assert "Trained 2 steps" in words
+    assert "Try next" in words
