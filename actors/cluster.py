@@ -1,6 +1,7 @@
 """Connects to the user's Ray cluster, or starts a private one on loopback and ends it again."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -15,7 +16,6 @@ _LOCAL_DEFAULTS = {
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
     "TOKENIZERS_PARALLELISM": "false",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # Saves a process: this machine is no spot node.
 }
 
@@ -52,11 +52,19 @@ def connect() -> Iterator[str | None]:
             yield f"http://{context.dashboard_url}"
     finally:
         ours = set(psutil.Process().children(recursive=True)) - others
-        ray.shutdown()
-        for process in ours:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs([process for process in ours if not _is_dead(process)], timeout=5)
+        try:
+            ray.shutdown()
+        finally:  # Also after a second Ctrl-C.
+            _end(ours)
+
+
+def _end(processes: set[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    deadline = time.monotonic() + 5
+    while not all(map(_is_dead, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def _is_dead(process: psutil.Process) -> bool:

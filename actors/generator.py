@@ -42,7 +42,7 @@ class Generator:
     ) -> None:
         torch.set_num_threads(threads)
         self._seed, self._timeout_s = recipe.run.seed, recipe.run.timeout_s
-        self._config = recipe.generator
+        self._config, self._lease_s = recipe.generator, recipe.flow.lease_s
         self._queue, self._store, self._judges = queue, store, itertools.cycle(judges)
         codec = Codec(recipe.model.name)
         self._engine = TorchEngine(load_model(recipe.model), codec, recipe.generator, _NO_WEIGHTS)
@@ -117,9 +117,12 @@ class Generator:
         problem, lease = work.problem, work.lease
         agent = Agent(self._engine, self._env, self._config.temperature)
         try:
-            trees = await self._expansion.grow(agent, problem, derive_seed(self._seed, "group", lease.ticket))
+            growth = self._expansion.grow(agent, problem, derive_seed(self._seed, "group", lease.ticket))
+            trees = await asyncio.wait_for(growth, self._lease_s)
             table = to_table([Group(lease.ticket, problem.dataset, problem.id, work.epoch, trees)])
             await self._ask("a judge", next(self._judges).judge.remote(work, table, dict(agent.seconds)))
+        except TimeoutError:
+            print(f"Gave up on problem {problem.id} of {problem.dataset}: its lease has expired.")
         except (Outage, UnfitProblem) as error:
             reason = str(getattr(error, "cause", error))  # Without the traceback that Ray adds.
             await self._ask("the queue", self._queue.fail.remote(lease, reason, isinstance(error, Outage)))

@@ -62,7 +62,6 @@ class LearnerWorker:
         self._pin(0)
         if recipe.warm_start and recipe.loss.kl:
             self._checkpoint(0)  # These weights are the reference, and are kept nowhere else.
-        self._tell(Status("Sampling the first batch"))
 
         while self._step(step + 1):
             step += 1
@@ -128,7 +127,9 @@ class LearnerWorker:
         deadline = time.monotonic() + seconds
         while (batch := self._get("the queue", self._links.queue.batch.remote(_POLL_S))) is None:
             if time.monotonic() > deadline:
-                raise RunError(f"Waited {seconds:g} s for the groups of step {step}. Raise run.timeout_s.")
+                failure, _ = self._get("the queue", self._links.queue.trouble.remote())
+                hint = f"A group last failed because {failure}." if failure else "Raise run.timeout_s."
+                raise RunError(f"Waited {seconds:g} s for the groups of step {step}. {hint}")
         return batch
 
     def _groups(self, tables: list[ray.ObjectRef]) -> list[Group]:

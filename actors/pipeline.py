@@ -55,12 +55,15 @@ class Pipeline:
     def remove_retriever(self) -> None:
         """Serve's applications outlive their job, so on a shared cluster ours must be deleted."""
         if self._retriever is not None:
-            serve.delete(self._name)
+            try:
+                serve.delete(self._name)
+            except Exception as error:  # It must not hide why the run ended.
+                self._display.note(f"The Serve application {self._name} could not be deleted: {error}")
 
     async def _run(self) -> None:
         recipe, inputs = self._recipe, self._inputs
         for_generator, for_learner = share_out(recipe, ray.cluster_resources())
-        self._display.status("Starting the roles")
+        self._display.status("Starting the roles, and building the index if it is new")
         self._retriever = _in_background(
             start_retriever, self._name, inputs.corpus, recipe.retriever, home() / "indexes"
         )
@@ -115,7 +118,7 @@ class Pipeline:
         config, inputs = self._recipe.warm_start, self._inputs
         if config is None:
             return None
-        problems = [] if inputs.scripts else [problem for problem in inputs.train if problem.evidence]
+        problems = [] if inputs.scripts else inputs.train
         return self._generators[0].demonstrate.remote(inputs.scripts, problems, config.demonstrations)
 
     async def _connect(self, tools: Sequence[Any]) -> None:
@@ -148,15 +151,25 @@ class Pipeline:
                     metrics = metrics | {"time/evaluating_s": evaluating}
                     self._record.add_step(step, metrics)
                     self._display.step(step, metrics)
+                    await self._note_drops()
                 case Pinned(step):
                     pinned.put_nowait(step)
                 case Finished():
+                    await self._note_drops()
                     pinned.put_nowait(None)
                     return
+
+    async def _note_drops(self) -> None:
+        _, dropped = await self._within("the queue", self._actors["queue"].trouble.remote())
+        for reason in dropped.keys() - self._record.summary["dropped"].keys():
+            self._display.note(f"A problem was dropped because {reason}. run.log names each one.")
+        self._record.summary["dropped"] = dropped
 
     async def _evaluate(self, pinned: asyncio.Queue[int | None]) -> None:
         while (step := await pinned.get()) is not None:
             splits = self._inputs.held_out
+            if splits:
+                self._display.status(f"Evaluating step {step}")
             self._evaluating_since = time.monotonic()
             predictions = await self._predict(
                 step, [problem for problems in splits.values() for problem in problems]

@@ -81,11 +81,16 @@ class Queue:
         self._changes.announce()
         return {**self._admission.counts, "ready": len(ready)}
 
+    async def trouble(self) -> tuple[str | None, dict[str, int]]:
+        """Why a group last failed, and how many problems have been dropped, by reason."""
+        return self._admission.last_failure, dict(self._admission.ledger.drop_reasons())
+
     async def snapshot(self) -> tuple[dict[str, Any], list[ray.ObjectRef]]:
         """The ledger, and the groups that it calls ready."""
         ledger = self._admission.ledger
         state = {
             "version": self._admission.version,
+            "order": self._order.identity,
             "counts": dict(self._admission.counts),
             **ledger.snapshot(),
         }

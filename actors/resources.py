@@ -1,5 +1,6 @@
 """What the roles that run a model ask of the cluster."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +18,7 @@ class Resources:
     """Of each worker of a role."""
 
     cpus: float
-    gpus: int
+    gpus: float
     threads: int
     threads_alone: int  # while the other role has nothing to do
     runtime_env: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -29,12 +30,13 @@ def share_out(recipe: Recipe, cluster: Mapping[str, float]) -> tuple[Resources, 
     generators, learners = recipe.generator.workers, recipe.learner.workers
     needed = generators + learners
     if recipe.model.device == "cuda" or (recipe.model.device == "auto" and gpus):
-        if gpus < needed:
+        if gpus == 0 or (gpus < needed and learners > 1):  # NCCL cannot put two ranks on one GPU.
             raise InputError(
-                f"Each generator and learner worker needs a GPU: {needed} in all, and there are {gpus}. "
+                f"{generators} generators and {learners} learner workers do not fit on {gpus} GPUs. "
                 "Lower generator.workers or learner.workers, or set model.device=cpu."
             )
-        each = Resources(round(min(1, cores / needed / 2), 3), gpus=1, threads=1, threads_alone=1)
+        share = math.floor(1000 / math.ceil(needed / gpus)) / 1000
+        each = Resources(round(min(1, cores / needed / 2), 3), share, threads=1, threads_alone=1)
         return each, each
 
     def on_cpus(workers: int) -> Resources:

@@ -29,6 +29,9 @@ def run_recipe(recipe: Recipe) -> dict[str, Any]:
     with chatter_to_log(inputs.directory.folder) as terminal, Display(terminal, recipe.run.steps) as display:
         try:
             display.note(f"Run directory: {record.summary['dir']}")
+            data = recipe.data
+            if not data.train and (data.corpus or data.validation or data.test):
+                display.note("data.train is not set, so your files are mixed with those of the sample world.")
             _train(inputs, record, display)
         except KeyboardInterrupt:
             record.close("interrupted")
@@ -47,9 +50,9 @@ def run_recipe(recipe: Recipe) -> dict[str, Any]:
 def _train(inputs: Inputs, record: RunRecord, display: Display) -> None:
     display.status("Starting Ray")
     with (
-        _sigterm_interrupts(),
+        _signals_interrupt(),
         connect() as dashboard,
-        _sigterm_interrupts(),
+        _signals_interrupt(),
     ):  # ray.init replaces the handler.
         from actors.pipeline import Pipeline
 
@@ -64,12 +67,15 @@ def _train(inputs: Inputs, record: RunRecord, display: Display) -> None:
 
 
 @contextmanager
-def _sigterm_interrupts() -> Iterator[None]:
+def _signals_interrupt() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A closed terminal too, unless nohup has asked for that to be ignored.
+    numbers = [signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)]
+    before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -1,6 +1,6 @@
 # Tree-GRPO on the sample world, sized for two CPU cores.
 run:
-  steps: 30
+  steps: 32
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -16,6 +16,7 @@ expansion:
 reward:
   metric: f1
 generator:
+  temperature: 1.3  # The warm start leaves the model too sure of itself to explore at 1.
   cache_tokens: 16384
   batch_tokens: 512
 retriever:
@@ -25,9 +26,11 @@ flow:
   groups_per_step: 8
   max_staleness: 1
 learner:
-  lr: 2e-5
+  lr: 3e-5
+  schedule: linear
   micro_batch_tokens: 384
 warm_start:
-  demonstrations: 24
+  demonstrations: 32
 eval:
-  every: 15
+  every: 32
+  splits: [test]

@@ -19,9 +19,7 @@ retriever:
   top_k: 2
 learner:
   lr: 2e-5
-  schedule: linear
   micro_batch_tokens: 512
-warm_start:
-  demonstrations: 32
 eval:
   every: 60
+  splits: [validation, test]

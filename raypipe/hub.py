@@ -5,13 +5,14 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from raypipe.errors import InputError
+from raypipe.storage import expand
 
 _NEEDED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
 
 
 def fetch_model(name: str) -> Path:
     """The model's folder. The hub is asked only if no whole copy is at hand."""
-    folder = Path(name).expanduser()
+    folder = expand(name)
     if not folder.is_dir():
         folder = _cached(name) or _download(name)
     if not _is_whole(folder):

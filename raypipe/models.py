@@ -51,7 +51,8 @@ def check_model(name: str, context_tokens: int) -> None:
         model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     except (KeyError, ValueError, OSError) as error:
         raise InputError(f"{name} is not a causal language model that transformers knows: {error}") from None
-    if not (model_class._supports_attention_backend and has_only_attention(model_class, config)):
+    is_plain = model_class._supports_attention_backend and model_class._supports_sdpa
+    if not (is_plain and has_only_attention(model_class, config)):
         raise InputError(f"The torch engine cannot run {name}: it needs plain attention in every layer.")
     for setting in _LOGIT_SETTINGS:
         if getattr(config, setting, None) not in (None, 1):

@@ -2,9 +2,9 @@
 
 import re
 
-# A password may itself hold / or @.
-_USER_INFO = re.compile(r"(?<=://)(?:[^/\s:]*:\S*|[^/\s]+)@")
-_SECRET_OPTION = re.compile(r"(?i)([?&][\w.-]*(?:password|pwd|secret|token|key|sig)[\w.-]*=)[^&\s\"']+")
+# A password may itself hold / or @. Azure's container@account is no credential.
+_USER_INFO = re.compile(r"(?<=://)(?:[^/\s:]*:\S*|(?<!abfs://)(?<!abfss://)[^/\s]+)@")
+_SECRET_OPTION = re.compile(r"(?i)([?&][\w.-]*(?:pass|pwd|secret|token|key|sig|auth|odbc)[\w.-]*=)[^&\s\"']+")
 
 
 def redact(text: str) -> str:

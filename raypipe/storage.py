@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,9 +22,16 @@ def home() -> Path:
     return Path(os.environ.get("RAYPIPE_HOME") or "~/.raypipe").expanduser().absolute()
 
 
+def expand(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:  # A name such as ~notes, which is nobody's home.
+        return Path(path)
+
+
 def absolute(location: str) -> str:
     """The same place, named so that a process in another directory finds it."""
-    return location if "://" in location else str(Path(location).expanduser().absolute())
+    return location if "://" in location else str(expand(location).absolute())
 
 
 def resolve(location: str) -> tuple[fs.FileSystem, str]:
@@ -60,7 +68,7 @@ def open_text(location: str) -> Iterator[IO[str]]:
             yield io.TextIOWrapper(stream, encoding=encoding)
         except UnicodeError:
             raise InputError(f"{location} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-        except (EOFError, gzip.BadGzipFile) as error:
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise InputError(f"{location} is a damaged gzip file: {error}") from None
 
 
@@ -113,6 +121,3 @@ class Folder:
         partial = target.with_name(f".{target.name}.partial")
         partial.write_bytes(content)
         partial.replace(target)
-
-    def remove(self) -> None:
-        self._filesystem.delete_dir(self._path)

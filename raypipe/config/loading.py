@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from raypipe.config.recipe import Recipe
 from raypipe.errors import InputError
-from raypipe.storage import read_text
+from raypipe.storage import expand, read_text
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the recipes inside the package; a checkout has them beside it.
@@ -54,7 +54,7 @@ for _tag in ("int", "float", "timestamp"):
 
 
 def _find(source: str, beside: Path) -> Path:
-    for path in (beside / Path(source).expanduser(), _SHIPPED / f"{source}.yaml"):
+    for path in (beside / expand(source), _SHIPPED / f"{source}.yaml"):
         if path.is_file():
             return path
     raise InputError(f"No recipe {source}: give a YAML file, or one of {', '.join(shipped_recipes())}.")

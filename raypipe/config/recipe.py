@@ -59,10 +59,8 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if self.world is None and not (self.train and self.corpus):
-            raise ValueError("set both data.train and data.corpus, or data.world for the sample world")
-        if self.train and not self.corpus:
-            raise ValueError("data.train replaces the sample world, so set data.corpus too")
+        if self.world is None and not self.train:
+            raise ValueError("set data.train and data.corpus, or data.world for the sample world")
         return self
 
 

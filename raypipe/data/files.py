@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from raypipe.data.problem import Dataset, Evidence, Passage, Problem
-from raypipe.data.records import Record, read_records, to_json_lines
+from raypipe.data.records import Record, read_records, to_json_lines, whole_characters
 from raypipe.storage import Folder
 
 ANSWER_KEYS = ("golden_answers", "answers", "answer")
@@ -14,10 +14,9 @@ def read_problems(location: str, dataset: str) -> list[Problem]:
 
 
 def problem_from(record: Record, dataset: str, row: int) -> Problem:
-    given_id = record.first("id")
     return Problem(
         dataset=dataset,
-        id=str(row if given_id is None else given_id),
+        id=record.optional_text("id", str(row)),
         question=record.text("question"),
         answers=tuple(record.texts(*ANSWER_KEYS)),
         evidence=tuple(Evidence(**item) for item in _objects(record, "evidence", "title", "text")),
@@ -28,7 +27,7 @@ def problem_from(record: Record, dataset: str, row: int) -> Problem:
 def _prompt(record: Record) -> tuple[dict[str, str], ...]:
     prompt = record.first("prompt")
     if isinstance(prompt, str):
-        return ({"role": "user", "content": prompt},) if prompt.strip() else ()
+        return ({"role": "user", "content": whole_characters(prompt)},) if prompt.strip() else ()
     return tuple(_objects(record, "prompt", "role", "content"))
 
 
@@ -38,18 +37,19 @@ def _objects(record: Record, key: str, *names: str) -> list[dict[str, str]]:
         isinstance(item, dict) and all(isinstance(item.get(name), str) for name in names) for item in items
     ):
         raise record.error(f"`{key}` must be a list of objects, each with `{'` and `'.join(names)}`.")
-    return [{name: item[name] for name in names} for item in items]
+    return [{name: whole_characters(item[name]) for name in names} for item in items]
 
 
 def read_corpus(location: str) -> Iterator[Passage]:
     """Rows of `title` and `text`, or of `contents` whose first line is the title."""
     for row, record in enumerate(read_records(location)):
         text = record.text("text", "contents")
-        title = str(record.first("title") or "")
+        title = record.optional_text("title", "")
         if record.first("text") is None and "\n" in text:
-            title, _, text = text.partition("\n")
-        given_id = record.first("id")
-        yield Passage(str(row if given_id is None else given_id), title.strip(), text)
+            first_line, _, rest = text.partition("\n")
+            if not title or title == first_line.strip().strip('"'):
+                title, text = first_line, rest
+        yield Passage(record.optional_text("id", str(row)), title.strip(), text)
 
 
 def write_dataset(dataset: Dataset, folder: Folder) -> None:

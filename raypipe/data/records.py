@@ -10,10 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raypipe.errors import InputError
+from raypipe.secrets import redact
 from raypipe.storage import open_bytes, open_text
 
-# Numbers stay as written, so that the answer 1.50 is not 1.5.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str)
+# Numbers stay as written, so that the answer 1.50 is not 1.5. NaN is how pandas writes a missing value.
+_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,12 @@ class Record:
         return InputError(f"{self.place}: {cause}")
 
     def first(self, *keys: str) -> Any:
-        return next((self.fields[key] for key in keys if self.fields.get(key) is not None), None)
+        values = (self.fields.get(key) for key in keys)
+        return next((value for value in values if value is not None and value == value), None)  # Not NaN.
+
+    def optional_text(self, key: str, default: str) -> str:
+        value = self.first(key)
+        return default if value is None else _clean(value)
 
     def text(self, *keys: str) -> str:
         texts = self.texts(*keys)
@@ -50,20 +56,24 @@ class Record:
 
 
 def _clean(value: Any) -> str:
-    # JSON can spell half of a surrogate pair, which no tokenizer accepts.
-    return str(value).strip().encode(errors="replace").decode()
+    return whole_characters(str(value).strip())
+
+
+def whole_characters(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which no tokenizer accepts."""
+    return text.encode(errors="replace").decode()
 
 
 def read_records(location: str) -> Iterator[Record]:
     """Tells the format from the content. Keys are lower-cased."""
     with open_bytes(location) as file:
         is_parquet = file.read(4) == b"PAR1"
-    count = 0
+    count, shown = 0, redact(location)
     for place, row in _parquet_rows(location) if is_parquet else _json_rows(location):
         if not isinstance(row, dict):
             raise InputError(f"{location}, {place}: a row must be a JSON object.")
         count += 1
-        yield Record(f"{location}, {place}", {key.strip().lower(): value for key, value in row.items()})
+        yield Record(f"{shown}, {place}", {key.strip().lower(): value for key, value in row.items()})
     if count == 0:
         raise InputError(f"{location} is empty.")
 

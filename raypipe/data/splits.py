@@ -25,7 +25,7 @@ def load_splits(config: DataConfig) -> dict[str, list[Problem]]:
 
 
 def _read(files: list[str]) -> list[Problem]:
-    stems = [PurePosixPath(file).name.partition(".")[0] for file in files]
+    stems = [PurePosixPath(file.partition("?")[0]).name.partition(".")[0] for file in files]
     names = [stem if stems.count(stem) == 1 else f"{stem}-{place}" for place, stem in enumerate(stems, 1)]
     return [problem for file, name in zip(files, names, strict=True) for problem in read_problems(file, name)]
 

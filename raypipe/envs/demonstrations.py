@@ -2,10 +2,10 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raypipe.data.files import problem_from
-from raypipe.data.problem import Passage, Problem
+from raypipe.data.problem import Evidence, Passage, Problem
 from raypipe.data.records import read_records
 from raypipe.envs.search import SearchEnv
 from raypipe.envs.search_dialect import write_action
@@ -62,7 +62,13 @@ async def play_all(env: SearchEnv, scripts: Sequence[Script]) -> list[list[Node]
 
 
 async def derive(env: SearchEnv, problems: Sequence[Problem], count: int, seed: int) -> list[list[Node]]:
-    """Demonstrations on `count` random problems whose gold evidence the search tool can really find."""
+    """Demonstrations on `count` random problems whose gold evidence the search tool can really find.
+
+    If the dataset has no evidence at all, a passage that holds the gold answer stands in for it.
+    """
+    problems = [problem for problem in problems if problem.evidence] or [
+        replace(problem, evidence=(Evidence("", problem.answers[0]),)) for problem in problems
+    ]
     paths = []
     for problem in random.Random(seed).sample(problems, len(problems)):
         if (searches := await _plan(env, problem)) is None:
@@ -75,7 +81,7 @@ async def derive(env: SearchEnv, problems: Sequence[Problem], count: int, seed: 
             return paths
     raise InputError(
         f"Only {len(paths)} of {count} demonstrations could be derived: searching rarely finds the gold "
-        "evidence. Lower warm_start.demonstrations, raise retriever.top_k, or set warm_start.file."
+        "evidence or answer. Lower warm_start.demonstrations, raise retriever.top_k, or set warm_start.file."
     )
 
 

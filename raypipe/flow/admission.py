@@ -27,6 +27,7 @@ class Admission:
         self.ledger = Ledger()
         self.version = 0
         self.counts = Counter(stale=0, reissued=0, dropped=0)
+        self.last_failure: str | None = None
         self._config = config
         self._steps = steps
         self._tickets = float("inf") if tickets is None else tickets
@@ -58,6 +59,7 @@ class Admission:
         if entry is None:
             return
         entry.failures += 1
+        self.last_failure = reason
         if retry and entry.failures < self._config.attempts:
             entry.state = State.PENDING
             self.counts["reissued"] += 1
@@ -94,7 +96,6 @@ class Admission:
         return queued < self._config.max_queue_bytes or len(ledger.open) < size
 
     def _is_hopeless(self) -> bool:
-        # Quick failures overtake slow successes, so a streak counts only once nothing else is under way.
         return self._drops_in_a_row >= _FEWEST_DROPS_TO_GIVE_UP
 
     def _assemble(self) -> list[int] | None:
@@ -114,10 +115,11 @@ class Admission:
             if len(ready) < len(ledger.open):
                 return None
             exhausted = ledger.issued >= self._tickets
+            # Quick failures overtake slow successes, so a streak counts only now that nothing is under way.
             if self._is_hopeless() or (exhausted and len(ledger.dropped) == ledger.issued):
                 raise RunError(
                     f"The last {self._drops_in_a_row} problems were all dropped. "
-                    f"The commonest reason: {ledger.commonest_drop()}."
+                    f"The commonest reason: {ledger.drop_reasons().most_common(1)[0][0]}."
                 )
             if not exhausted:
                 return None

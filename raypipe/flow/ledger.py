@@ -1,9 +1,11 @@
 """The ledger: what has become of every problem of every epoch."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
+
+_STORED = ("ticket", "state", "attempt", "failures", "was_stale", "version")
 
 
 class State(StrEnum):
@@ -64,12 +66,12 @@ class Ledger:
         if drop_reason is not None:
             self.dropped[ticket] = drop_reason
 
-    def commonest_drop(self) -> str:
-        return Counter(self.dropped.values()).most_common(1)[0][0]
+    def drop_reasons(self) -> Counter[str]:
+        return Counter(self.dropped.values())
 
     def snapshot(self) -> dict[str, Any]:
         return {
             "issued": self.issued,
-            "open": [asdict(entry) for entry in self.open.values()],
+            "open": [{name: getattr(entry, name) for name in _STORED} for entry in self.open.values()],
             "dropped": [{"ticket": ticket, "reason": reason} for ticket, reason in self.dropped.items()],
         }

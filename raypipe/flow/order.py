@@ -1,7 +1,10 @@
 """Which problem a ticket stands for."""
 
+import hashlib
+import json
 import random
 from collections.abc import Sequence
+from functools import cached_property
 
 from raypipe.data.problem import Problem
 from raypipe.seeds import derive_seed
@@ -14,6 +17,16 @@ class Order:
         self._problems = problems
         self._seed = seed
         self._shuffles: dict[int, list[int]] = {}
+
+    @cached_property
+    def identity(self) -> dict[str, int | str]:
+        """What stored tickets depend on: under another seed or other problems they mean something else."""
+        names = json.dumps([(each.dataset, each.id, each.question, each.answers) for each in self._problems])
+        return {
+            "seed": self._seed,
+            "problems": len(self._problems),
+            "sha256": hashlib.sha256(names.encode()).hexdigest(),
+        }
 
     def __getitem__(self, ticket: int) -> tuple[Problem, int]:
         """The problem and its epoch."""

@@ -11,7 +11,6 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from raypipe.hub import fetch_model
-from raypipe.models import pick_device
 
 _MAX_TOKENS = 256
 _BATCH = 64
@@ -19,12 +18,12 @@ _SORTED_TOGETHER = 4096
 
 
 class Encoder:
-    """The mean of the last hidden states, at unit length."""
+    """The mean of the last hidden states, at unit length. It runs on the CPU."""
 
     def __init__(self, name: str) -> None:
         folder = fetch_model(name)
         self._tokenizer: Any = AutoTokenizer.from_pretrained(folder)
-        self._model = AutoModel.from_pretrained(folder, dtype=torch.float32).to(pick_device("auto")).eval()
+        self._model = AutoModel.from_pretrained(folder, dtype=torch.float32).eval()
         self.width: int = self._model.config.hidden_size
 
     @torch.no_grad()
@@ -39,9 +38,9 @@ class Encoder:
                 truncation=True,
                 max_length=_MAX_TOKENS,
                 return_tensors="pt",
-            ).to(self._model.device)
+            )
             states = self._model(**inputs).last_hidden_state * inputs["attention_mask"][..., None]
-            vectors[rows] = torch.nn.functional.normalize(states.sum(1), dim=-1).cpu().numpy()
+            vectors[rows] = torch.nn.functional.normalize(states.sum(1), dim=-1).numpy()
         return vectors
 
 

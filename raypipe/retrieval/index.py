@@ -15,6 +15,7 @@ from raypipe.config.recipe import DenseConfig, RetrieverConfig
 from raypipe.data.files import read_corpus
 from raypipe.data.problem import Passage
 from raypipe.formats import check_format
+from raypipe.hub import fetch_model
 from raypipe.retrieval.base import Ranker
 from raypipe.storage import open_bytes
 
@@ -45,11 +46,10 @@ class Index:
 
 def open_index(corpus: str, config: RetrieverConfig, store: Path) -> Index:
     """The index in `store` for this corpus's content and this ranker; built now if there is none."""
-    with open_bytes(corpus) as file:
-        digest = hashlib.sha256()
-        while block := file.read(1 << 24):
-            digest.update(block)
-    manifest = {"format": FORMAT, "corpus_sha256": digest.hexdigest(), **config.model_dump(exclude={"top_k"})}
+    manifest: dict[str, object] = {"format": FORMAT, "kind": config.kind, "corpus_sha256": _sha256([corpus])}
+    if isinstance(config, DenseConfig):
+        weights = sorted(fetch_model(config.encoder).glob("*.safetensors"))
+        manifest |= {"encoder": config.encoder, "encoder_sha256": _sha256(map(str, weights))}
     name = hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()[:16]
     folder, ranker = store / f"{config.kind}-{name}", make_ranker(config)
     store.mkdir(parents=True, exist_ok=True)
@@ -85,6 +85,15 @@ def make_ranker(config: RetrieverConfig) -> Ranker:
     from raypipe.retrieval.bm25 import Bm25Ranker
 
     return Bm25Ranker()
+
+
+def _sha256(files: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for location in files:
+        with open_bytes(location) as file:
+            while block := file.read(1 << 24):
+                digest.update(block)
+    return digest.hexdigest()
 
 
 def _mapped_passages(folder: Path) -> pa.Table:

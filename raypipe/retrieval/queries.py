@@ -1,5 +1,7 @@
 """What counts as a query."""
 
+from raypipe.data.records import whole_characters
+
 MAX_QUERY_CHARACTERS = 100_000
 
 
@@ -8,4 +10,4 @@ def check_query(query: object) -> str:
         raise TypeError(f"A query must be text, not {type(query).__name__}.")
     if len(query) > MAX_QUERY_CHARACTERS:
         raise ValueError(f"A query may have at most {MAX_QUERY_CHARACTERS} characters.")
-    return query.encode(errors="replace").decode()
+    return whole_characters(query)

@@ -6,10 +6,12 @@ from typing import Any
 from raypipe.config.recipe import Recipe
 
 _GRPO = "expansion.kind=chains expansion.chains=6 advantage=group"
+_OWN_FILES = "data.train=train.jsonl data.test=test.jsonl data.corpus=corpus.jsonl"
 
 
 def closing_words(summary: dict[str, Any], recipe: Recipe, command: str) -> str:
     lines = [f"Trained {summary['steps']} steps in {summary['seconds'] / 60:.1f} minutes."]
+    lines += [f"Problems dropped because {reason}: {count}" for reason, count in summary["dropped"].items()]
     split, history = ("test", summary["eval"]) if summary["eval"] else ("validation", summary["validation"])
     if len(history) > 1:
         first, last = history[0], history[-1]
@@ -18,13 +20,14 @@ def closing_words(summary: dict[str, Any], recipe: Recipe, command: str) -> str:
             _change(name, metric, first, last) for metric, name in (("em", "exact match"), ("f1", "F1"))
         ]
     control = "expansion.kind=random advantage=tree+group" if recipe.expansion.kind == "chains" else _GRPO
+    own_files = f"{_OWN_FILES} data.validation=null" if recipe.data.validation else _OWN_FILES
     lines += [
         f"Trees, predictions and checkpoints are in {summary['dir']}",
         "",
         "Try next:",
         f"  see the curves       mlflow ui --backend-store-uri {shlex.quote(summary['mlflow']['uri'])}",
         f"  trees or chains?     {command} {control}",
-        f"  your own questions   {command} data.train=questions.jsonl data.corpus=corpus.jsonl",
+        f"  your own questions   {command} {own_files}",
     ]
     return "\n".join(lines)
 

@@ -1,6 +1,7 @@
 """The run directory: the names and forms of its files."""
 
 import json
+import math
 import secrets
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -78,7 +79,9 @@ class RunDirectory:
         self.folder.write("summary.json", json.dumps(summary, indent=2).encode())
 
     def write_metrics(self, lines: Iterable[dict[str, float]]) -> None:
-        self.folder.write("metrics.jsonl", to_json_lines(lines))
+        # JSON has no NaN.
+        finite = ({name: v if math.isfinite(v) else None for name, v in line.items()} for line in lines)
+        self.folder.write("metrics.jsonl", to_json_lines(finite))
 
     def write_predictions(self, split: str, step: int, predictions: Sequence[Prediction]) -> None:
         self.folder.write(f"eval/{split}-{step:06d}.jsonl", to_json_lines(map(vars, predictions)))

@@ -4,7 +4,6 @@ import itertools
 import random
 from collections import deque
 from dataclasses import dataclass
-from pathlib import Path
 
 from raypipe.config.recipe import DenseConfig, Recipe
 from raypipe.data.files import read_corpus, write_dataset
@@ -15,7 +14,7 @@ from raypipe.envs.demonstrations import Script, read_scripts
 from raypipe.errors import InputError
 from raypipe.hub import fetch_model
 from raypipe.runs.directory import RunDirectory, new_location
-from raypipe.storage import absolute
+from raypipe.storage import absolute, expand
 
 _CORPUS_ROWS_CHECKED = 100_000  # The rest are checked as the index is built.
 
@@ -45,6 +44,8 @@ def load_inputs(recipe: Recipe) -> Inputs:
     splits = load_splits(recipe.data)
     if recipe.data.corpus:
         deque(itertools.islice(read_corpus(recipe.data.corpus), _CORPUS_ROWS_CHECKED), maxlen=0)
+    elif recipe.data.train:
+        raise InputError("data.train needs a corpus to search. Set data.corpus too.")
     corpus = absolute(recipe.data.corpus or (directory.folder / "world/corpus.jsonl").location)
     scripts = _scripts(recipe, splits["train"])
     held_out: dict[str, list[Problem]] = {
@@ -53,6 +54,12 @@ def load_inputs(recipe: Recipe) -> Inputs:
 
     values = recipe.model_dump()
     values["run"]["dir"] = directory.folder.location
+    for split in ("train", "validation", "test"):
+        values["data"][split] = [absolute(file) for file in values["data"][split]]
+    if recipe.data.corpus:
+        values["data"]["corpus"] = corpus
+    if recipe.warm_start and recipe.warm_start.file:
+        values["warm_start"]["file"] = absolute(recipe.warm_start.file)
     values["model"]["name"] = _fetched(recipe.model.name)
     if isinstance(recipe.retriever, DenseConfig):
         values["retriever"]["encoder"] = _fetched(recipe.retriever.encoder)
@@ -65,7 +72,7 @@ def load_inputs(recipe: Recipe) -> Inputs:
 
 def _fetched(model: str) -> str:
     folder = fetch_model(model)
-    return str(folder) if Path(model).expanduser().is_dir() else model
+    return str(folder) if expand(model).is_dir() else model
 
 
 def _at_most(problems: list[Problem], limit: int | None) -> list[Problem]:
@@ -80,10 +87,10 @@ def _scripts(recipe: Recipe, train: list[Problem]) -> list[Script]:
     if config is None:
         return []
     if config.file:
-        return read_scripts(config.file)[: config.demonstrations]
-    if (count := sum(bool(problem.evidence) for problem in train)) < (config.demonstrations or 0):
+        return read_scripts(config.file)
+    if len(train) < (config.demonstrations or 0):
         raise InputError(
-            f"warm_start.demonstrations is {config.demonstrations}, but {count} training questions have "
-            "`evidence` to derive one from. Lower it, set warm_start.file, or set warm_start=null."
+            f"warm_start.demonstrations is {config.demonstrations}, but there are only {len(train)} training "
+            "questions to derive them from. Lower it, set warm_start.file, or set warm_start=null."
         )
     return []

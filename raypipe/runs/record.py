@@ -28,6 +28,7 @@ class RunRecord:
             "steps": 0,
             "eval": [],
             "validation": [],
+            "dropped": {},
             "dir": redact(directory.folder.location),
             "mlflow": {"uri": redact(tracker.uri), "run_id": tracker.run_id},
         }

@@ -108,6 +108,7 @@ def test_every_problem_is_trained_once_in_a_group_of_its_own_or_dropped_with_a_r
     flow = run.checkpoints[-1].state()["flow"]
     assert (flow["issued"], flow["open"], len(flow["dropped"])) == (23, [], 1)
     assert "max_context_tokens" in flow["dropped"][0]["reason"]
+    assert run.summary["dropped"] == {flow["dropped"][0]["reason"]: 1}
 
 
 def test_every_recorded_logprob_is_that_of_the_version_recorded_with_it(run):

@@ -48,7 +48,7 @@ def test_a_recipe_saved_on_windows(tmp_path, encoding):
         ("learner.lr=nan", "learner.lr: .*finite"),
         ("run.steps", "key=value"),
         ("expansion.keep=9", "only 1 . rounds . branches = 3"),
-        ("data.train=q.jsonl", "data.corpus"),
+        ("data.world=null", "set data.train and data.corpus"),
         ("generator.top_p=0.8", "top_p and top_k are refused"),  # Pitfall 7.
         ("generator.top_k=50", "top_p and top_k are refused"),
     ],

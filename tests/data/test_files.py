@@ -65,12 +65,15 @@ def test_numbers_stay_as_written(tmp_path):
         (LINES.encode() + b'\n\n{"question": "cut', "line 4: not valid JSON"),
         (LINES.encode() + b'\n{"question": "q", "answer": []}', "line 3: `golden_answers`"),
         (b'{"query": "q", "answer": "a"}', "line 1: `question` is missing.*found: query"),
+        (b'{"question": "q", "answer": NaN}', "line 1: `golden_answers`"),
+        (parquet([{"question": "q", "answer": float("nan")}]), "row 1: `golden_answers`"),
+        (gzip.compress(LINES.encode(), mtime=0)[:10] + b"\xff" * 40, "damaged gzip"),
         (b"question,answer\nq,a", "not JSON"),
         ('{"question": "é", "answer": "a"}'.encode("cp1252"), "Save it as UTF-8"),
         (gzip.compress(LINES.encode(), mtime=0)[:-12], "damaged gzip"),
         (parquet(ROWS)[:50], "damaged Parquet"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_bad_file_is_explained(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
@@ -83,6 +86,11 @@ def test_both_corpus_layouts(tmp_path):
         Passage("9", '"T"', "One\ntwo"),
         Passage("1", "U", "Three"),
     ]
+
+
+def test_a_given_title_is_not_replaced_by_the_first_paragraph(tmp_path):
+    rows = b'{"title": "T \\ud800", "contents": "One\\ntwo"}'
+    assert list(read_corpus(saved(tmp_path, rows))) == [Passage("0", "T ?", "One\ntwo")]
 
 
 def test_validation_is_held_out_of_train_by_question(tmp_path):

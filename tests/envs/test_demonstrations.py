@@ -51,3 +51,10 @@ def test_a_demonstration_that_breaks_a_limit_is_named(codec, tmp_path):
     file.write_text('\n{"question": "Q", "searches": ["a", "b"], "answer": "c"}\n')
     with pytest.raises(InputError, match=r"line 2.*turn_limit"):
         asyncio.run(play_all(scripted_agent(codec, [], max_turns=1)[0].env, read_scripts(str(file))))
+
+
+def test_without_evidence_the_question_is_searched_if_that_finds_the_answer(codec):
+    problems = [Problem("d", "0", "Ann", ("Bergen",)), Problem("d", "1", "Ann", ("Oslo",))]
+    for seed in range(3):
+        (path,) = asyncio.run(derive(scripted_agent(codec, [], by_name)[0].env, problems, 1, seed))
+        assert actions(codec, path) == ["<search> Ann </search>", "<answer> Oslo </answer>"]

@@ -41,6 +41,7 @@ def test_help_imports_nothing_heavy(tmp_path):
     [
         ("run.stpes=2", "Did you mean run.steps?"),
         ("data.test=nowhere.jsonl", "nowhere.jsonl does not exist"),
+        ("data.train=nowhere.jsonl", "nowhere.jsonl does not exist"),
         ("data.corpus=empty.jsonl", "empty.jsonl is empty"),
         ("data.test=empty.jsonl", "empty.jsonl is empty"),
         ("model.name=nobody/nothing", "The model nobody/nothing is not a folder"),

@@ -49,7 +49,7 @@ def test_the_closing_words_claim_only_what_the_interval_shows():
         "f1_gain": {"mean": 0.2, "low": 0.1, "high": 0.3},
     }
     history = [{"step": 0, "em": 0.4, "f1": 0.5}, {"step": 9, "n": 50, "em": 0.5, "f1": 0.7} | gains]
-    summary = {"steps": 9, "seconds": 60, "eval": history, "dir": "d", "mlflow": {"uri": "u"}}
+    summary = {"steps": 9, "seconds": 60, "eval": history, "dir": "d", "dropped": {}, "mlflow": {"uri": "u"}}
     words = closing_words(summary, load_recipe("quickstart"), "raypipe train quickstart")
     assert "0.400 -> 0.500  no clear change" in words
     assert "0.500 -> 0.700  improved" in words
