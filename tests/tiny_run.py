@@ -17,5 +17,11 @@ def tiny_overrides(model_folder, run_dir, *more):
             "warm_start.batch_size=8",
             "warm_start.lr=0.02",
         ),
-        *("learner.lr=1e-3", "learner.micro_batch_tokens=1024", "env.max_action_tokens=32", *more),
+        *(
+            "learner.lr=1e-3",
+            "learner.micro_batch_tokens=1024",
+            "env.max_action_tokens=32",
+            "generator.temperature=1",
+            *more,
+        ),
     ]

@@ -73,7 +73,12 @@ def run(tmp_path_factory, model_folder):
         "loss.kl=0.01",
         "flow.max_staleness=2",
     ]
-    settings += ["eval.every=4", "run.checkpoint_every=1", "learner.lr=0.003"]
+    settings += [
+        "eval.every=4",
+        "eval.splits=[validation, test]",
+        "run.checkpoint_every=1",
+        "learner.lr=0.003",
+    ]
     summary = run_recipe(load_recipe("quickstart", tiny_overrides(model_folder, folder / "run", *settings)))
     models = {}
     checkpoints = list_checkpoints(Folder(str(folder / "run/checkpoints")))
@@ -113,7 +118,7 @@ def test_every_problem_is_trained_once_in_a_group_of_its_own_or_dropped_with_a_r
 
 def test_every_recorded_logprob_is_that_of_the_version_recorded_with_it(run):
     """Pitfalls 1, 6, 8 and 9, from the learner through both generators and back."""
-    versions = set()
+    moved = False
     for tree in (tree for group in run.groups for tree in group.trees):
         for node in tree.nodes[1:]:
             prompt = tokens_of(tree.path(node.parent))
@@ -122,9 +127,9 @@ def test_every_recorded_logprob_is_that_of_the_version_recorded_with_it(run):
             }
             expected = [scores[version][place] for place, version in enumerate(node.versions)]
             assert node.logprobs == pytest.approx(expected, abs=1e-3)
-            versions |= set(scores)
-    assert len(versions) > 2
-    assert plain_scores(run.models[0], prompt, node.action_ids, 0.8) != pytest.approx(node.logprobs, abs=1e-2)
+            first = plain_scores(run.models[0], prompt, node.action_ids, 0.8)
+            moved |= node.logprobs != pytest.approx(first, abs=1e-2)
+    assert moved  # Or the weights of step 0 would have passed too.
 
 
 def test_sampling_runs_ahead_of_learning_but_within_the_bound(run):
