@@ -20,9 +20,14 @@ _LOCAL_DEFAULTS = {
 }
 
 
+def is_local() -> bool:
+    """`ray job submit` sets this variable, as do users who want their own cluster."""
+    return "RAY_ADDRESS" not in os.environ
+
+
 def prepare_environment() -> None:
     """Call before importing ray, which reads some of these only then."""
-    if "RAY_ADDRESS" not in os.environ:
+    if is_local():
         loopback = next((name for name in psutil.net_if_addrs() if name in ("lo", "lo0")), "lo")
         for name, value in (_LOCAL_DEFAULTS | {"GLOO_SOCKET_IFNAME": loopback}).items():
             os.environ.setdefault(name, value)
@@ -39,7 +44,7 @@ def connect() -> Iterator[str | None]:
         return
     others = set(psutil.Process().children(recursive=True))
     try:
-        if "RAY_ADDRESS" in os.environ:
+        if not is_local():
             ray.init()
             yield None
         else:

@@ -1,6 +1,20 @@
-"""What the learner tells the driver."""
+"""What passes between the driver and the learner."""
 
 from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+
+@dataclass(frozen=True)
+class LearnerLinks:
+    """The learner's ways to the rest of the run."""
+
+    directory: str
+    queue: Any
+    store: Any
+    events: Any
+    demonstrations: ray.ObjectRef | None
 
 
 @dataclass(frozen=True)

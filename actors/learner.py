@@ -2,7 +2,6 @@
 
 import time
 from collections import deque
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -10,9 +9,8 @@ import ray
 import torch
 import torch.distributed as dist
 
-from actors.events import Event, Finished, Pinned, Status, Stepped
+from actors.events import Event, Finished, LearnerLinks, Pinned, Status, Stepped
 from actors.queue import Queued
-from actors.resources import Resources
 from actors.waiting import get_within
 from actors.weight_transfer import publish
 from raypipe.config.recipe import Recipe
@@ -30,22 +28,12 @@ from raypipe.tree_arrow import from_table
 _POLL_S = 1.0
 
 
-@dataclass(frozen=True)
-class LearnerLinks:
-    """The learner's ways to the rest of the run."""
-
-    directory: str
-    queue: Any
-    store: Any
-    events: Any
-    demonstrations: ray.ObjectRef | None
-
-
 class LearnerWorker:
     """Every rank trains; the first also publishes, records and reports."""
 
-    def __init__(self, recipe: Recipe, links: LearnerLinks, resources: Resources) -> None:
-        self._recipe, self._links, self._resources = recipe, links, resources
+    def __init__(self, recipe: Recipe, links: LearnerLinks, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self._recipe, self._links = recipe, links
         self._directory = RunDirectory(links.directory)
         self._is_first = dist.get_rank() == 0
         reference = load_model(recipe.model) if recipe.loss.kl else None
@@ -54,9 +42,7 @@ class LearnerWorker:
 
     def run(self) -> None:
         recipe, step = self._recipe, 0
-        torch.set_num_threads(self._resources.threads_alone)
         metrics = self._warm_start()
-        torch.set_num_threads(self._resources.threads)
         self._publish(0)
         self._tell(Stepped(0, metrics))
         self._pin(0)

@@ -2,20 +2,20 @@
 
 import asyncio
 import secrets
-import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from typing import Any
 
 import ray
 from ray import serve
 from ray.util.queue import Queue as Mailbox
 
-from actors.events import Finished, Pinned, Status, Stepped
+from actors.cluster import is_local
+from actors.events import Finished, LearnerLinks, Pinned, Status, Stepped
 from actors.generator import Generator
+from actors.host import Host
+from actors.interruption import Interruption
 from actors.judge import Judge
-from actors.learner import LearnerLinks
 from actors.queue import Queue
 from actors.resources import share_out
 from actors.retriever import start_retriever
@@ -35,38 +35,39 @@ _HEALTH_S = 2.0
 
 
 class Pipeline:
-    def __init__(self, inputs: Inputs, record: RunRecord, display: Display) -> None:
+    def __init__(self, inputs: Inputs, record: RunRecord, display: Display, owns_cluster: bool) -> None:
         self._inputs, self._record, self._display = inputs, record, display
         self._recipe = inputs.recipe
         self._name = f"raypipe-{secrets.token_hex(4)}"
         self._actors: dict[str, Any] = {}
-        self._retriever: Future[Any] | None = None
+        self._owns_cluster = owns_cluster
         self._evaluated_s = 0.0
         self._evaluating_since: float | None = None
 
-    def run(self) -> None:
-        """Raises the first failure of any role."""
+    def run(self, interruption: Interruption) -> bool:
+        """False if it was interrupted. Raises the first failure of any role."""
         try:
-            asyncio.run(self._run())
+            return asyncio.run(self._run(interruption))
         finally:
             for actor in self._actors.values():
                 ray.kill(actor)
+            if "host" in self._actors and not self._owns_cluster:
+                self._remove_retriever()
 
-    def remove_retriever(self) -> None:
-        """Serve's applications outlive their job, so on a shared cluster ours must be deleted."""
-        if self._retriever is not None:
-            try:
-                serve.delete(self._name)
-            except Exception as error:  # It must not hide why the run ended.
-                self._display.note(f"The Serve application {self._name} could not be deleted: {error}")
+    def _remove_retriever(self) -> None:
+        """Serve's applications outlive their job."""
+        try:
+            serve.delete(self._name)
+        except Exception as error:  # It must not hide why the run ended.
+            self._display.note(f"The Serve application {self._name} could not be deleted: {error}")
 
-    async def _run(self) -> None:
+    async def _run(self, interruption: Interruption) -> bool:
         recipe, inputs = self._recipe, self._inputs
         for_generator, for_learner = share_out(recipe, ray.cluster_resources())
         self._display.status("Starting the roles, and building the index if it is new")
-        self._retriever = _in_background(
-            start_retriever, self._name, inputs.corpus, recipe.retriever, home() / "indexes"
-        )
+        host = self._start("host", Host, max_concurrency=3)  # Serve, Ray Train and the health check.
+        indexes = home() / "indexes"
+        retriever = host.call.remote(start_retriever, self._name, inputs.corpus, recipe.retriever, indexes)
         run = recipe.run
         queue = self._start(
             "queue", Queue, inputs.train, recipe.flow, run.steps, recipe.data.epochs, run.seed
@@ -91,23 +92,22 @@ class Pipeline:
         learner_links = LearnerLinks(
             inputs.directory.folder.location, queue, self._store, events, self._demonstrations()
         )
-        learner = asyncio.wrap_future(_in_background(fit, self._name, recipe, learner_links, for_learner))
+        learner = host.call.remote(fit, self._name, recipe, learner_links, for_learner, is_local())
 
         pinned: asyncio.Queue[int | None] = asyncio.Queue()
         work = asyncio.ensure_future(
             together([self._follow(events, pinned), self._evaluate(pinned), learner])
         )
+        sampling = [generator.run.remote() for generator in self._generators]
         forever = asyncio.ensure_future(
-            together(
-                [
-                    self._connect(tools),
-                    self._watch(watched),
-                    *(each.run.remote() for each in self._generators),
-                ]
-            )
+            together([self._connect(tools, retriever), self._watch(watched), *sampling])
         )
-        for task in (await asyncio.wait([work, forever], return_when=asyncio.FIRST_COMPLETED))[0]:
-            task.result()
+        while not interruption.is_requested:
+            done, _ = await asyncio.wait([work, forever], timeout=0.2, return_when=asyncio.FIRST_COMPLETED)
+            if done:
+                done.pop().result()
+                return True
+        return False
 
     def _start(self, role: str, actor_class: type, *arguments: Any, **options: Any) -> Any:
         options = {"name": f"{self._name}/{role}", "num_cpus": 0} | options
@@ -121,9 +121,8 @@ class Pipeline:
         problems = [] if inputs.scripts else inputs.train
         return self._generators[0].demonstrate.remote(inputs.scripts, problems, config.demonstrations)
 
-    async def _connect(self, tools: Sequence[Any]) -> None:
-        assert self._retriever is not None
-        retriever = await self._within("the retriever to start", asyncio.wrap_future(self._retriever))
+    async def _connect(self, tools: Sequence[Any], starting: ray.ObjectRef) -> None:
+        retriever = await self._within("the retriever to start", starting)
         await self._within("the search tools", together(tool.connect.remote(retriever) for tool in tools))
 
     async def _watch(self, actors: dict[str, Any]) -> None:
@@ -197,18 +196,3 @@ class Pipeline:
 
     async def _within(self, what: str, work: Any) -> Any:
         return await within(self._recipe.run.timeout_s, what, work)
-
-
-def _in_background(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    """On a daemon thread, which unlike asyncio's own does not hold up the exit after Ctrl-C."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-
-    def call() -> None:
-        try:
-            future.set_result(function(*arguments))
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=call, daemon=True).start()
-    return future

@@ -20,7 +20,6 @@ class Resources:
     cpus: float
     gpus: float
     threads: int
-    threads_alone: int  # while the other role has nothing to do
     runtime_env: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
@@ -36,14 +35,13 @@ def share_out(recipe: Recipe, cluster: Mapping[str, float]) -> tuple[Resources, 
                 "Lower generator.workers or learner.workers, or set model.device=cpu."
             )
         share = math.floor(1000 / math.ceil(needed / gpus)) / 1000
-        each = Resources(round(min(1, cores / needed / 2), 3), share, threads=1, threads_alone=1)
+        each = Resources(round(min(1, cores / needed / 2), 3), share, threads=1)
         return each, each
 
     def on_cpus(workers: int) -> Resources:
         # Each role computes on half of the cores. It reserves fewer, so that any number of workers fits.
         cpus = round(min(0.25, cores / needed / 2), 3)
-        threads, alone = max(1, cores // 2 // workers), max(1, cores // workers)
-        return Resources(cpus, 0, threads, alone, _keep_freed_memory())
+        return Resources(cpus, 0, max(1, cores // 2 // workers), _keep_freed_memory())
 
     return on_cpus(generators), on_cpus(learners)
 

@@ -13,6 +13,8 @@ env:
   max_turns: 1
   max_action_tokens: 48
   max_observation_tokens: 160
+generator:
+  temperature: 1
 expansion:
   branches: 3
 retriever:

@@ -13,13 +13,13 @@ def tiny_overrides(model_folder, run_dir, *more):
         ),
         *(
             "warm_start.demonstrations=16",
-            "warm_start.epochs=40",
+            "warm_start.epochs=25",
             "warm_start.batch_size=8",
             "warm_start.lr=0.02",
         ),
         *(
             "learner.lr=1e-3",
-            "learner.micro_batch_tokens=1024",
+            "learner.micro_batch_tokens=512",
             "env.max_action_tokens=32",
             "generator.temperature=1",
             *more,

@@ -46,7 +46,7 @@ def mlflow_run(summary):
 
 def assert_nothing_is_left():
     assert not serve.status().applications
-    deadline = time.monotonic() + 60  # Ray Train's workers end when they find the queue gone.
+    deadline = time.monotonic() + 60  # Ray frees resources in the background.
     while ray.available_resources()["CPU"] < ray.cluster_resources()["CPU"] and time.monotonic() < deadline:
         time.sleep(0.2)
     assert ray.available_resources()["CPU"] == ray.cluster_resources()["CPU"]

@@ -80,7 +80,7 @@ class LocalRun:
         )
 
     def wait_for(self, done):
-        deadline = time.monotonic() + 600
+        deadline = time.monotonic() + 400
         while not done():
             assert time.monotonic() < deadline
             with suppress(psutil.NoSuchProcess):
@@ -110,7 +110,9 @@ def test_a_local_run_stays_on_loopback_and_prints_only_its_result(model_folder, 
     switches += ["MLFLOW_DISABLE_TELEMETRY", "DO_NOT_TRACK", "PYTEST_CURRENT_TEST", "CI"]
     wrapper = ["env", *(f"--unset={name}" for name in switches)]
     wrapper += ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,bind", "-o", str(tmp_path / "calls")]
-    run = LocalRun(model_folder, tmp_path, "--json", "flow.max_staleness=0", wrapper=wrapper)
+    run = LocalRun(
+        model_folder, tmp_path, "--json", "flow.max_staleness=0", "warm_start.epochs=1", wrapper=wrapper
+    )
     assert run.end() == (0, "finished", "FINISHED")
     assert json.loads(run.stdout) == run.summary
     assert "step 4/4" in run.stderr
@@ -121,7 +123,7 @@ def test_a_local_run_stays_on_loopback_and_prints_only_its_result(model_folder, 
     assert [(step["flow/staleness_max"], step["learner/sampler_gap"] < 1e-4) for step in steps] == [
         (0, True)
     ] * 4
-    calls = re.findall(r'(connect)\(.*AF_INET.*?"([^"]+)"', (tmp_path / "calls").read_text())
+    calls = re.findall(r'(connect|bind)\(.*AF_INET.*?"([^"]+)"', (tmp_path / "calls").read_text())
     assert {address for _, address in calls} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
