@@ -53,5 +53,5 @@ def _keep_freed_memory() -> dict[str, dict[str, str]]:
     """
     if not _JEMALLOC.is_file():
         return {}
-    settings = "narenas:1,oversize_threshold:0,dirty_decay_ms:20000"
+    settings = "narenas:1,oversize_threshold:0,dirty_decay_ms:600000"
     return {"env_vars": {"LD_PRELOAD": str(_JEMALLOC), "MALLOC_CONF": settings}}

@@ -5,6 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from ray import serve
+from ray._common.network_utils import build_address
+from ray._common.tls_utils import add_port_to_grpc_server
+from ray.serve._private import replica
+from ray.util import get_node_ip_address
 
 from raypipe.config.recipe import RetrieverConfig
 from raypipe.retrieval.index import Hit, open_index
@@ -15,6 +19,7 @@ _BATCH = 64
 
 class Retriever:
     def __init__(self, corpus: str, config: RetrieverConfig, store: Path) -> None:
+        _listen_on_the_nodes_address()
         self._index = open_index(corpus, config, store)
         self._top_k = config.top_k
 
@@ -26,6 +31,14 @@ class Retriever:
     async def _search_batch(self, queries: list[str]) -> list[list[Hit]]:
         # Off the event loop; and batches run one at a time, since an index need not be thread-safe.
         return await asyncio.to_thread(self._index.search, queries, self._top_k)
+
+
+def _listen_on_the_nodes_address() -> None:
+    """Once constructed, a replica opens a gRPC port on every address, and Serve has no setting for that."""
+    host = get_node_ip_address()
+    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(
+        server, build_address(host, 0)
+    )
 
 
 def start_retriever(name: str, corpus: str, config: RetrieverConfig, store: Path) -> Any:

@@ -62,7 +62,7 @@ class LocalRun:
 
     def __init__(self, model_folder, folder, *settings, wrapper=(), **environment):
         self.dir = folder / "run"
-        self.seen = set()
+        self.seen, self.listening = set(), set()
         command = [
             *wrapper,
             *RAYPIPE,
@@ -85,7 +85,13 @@ class LocalRun:
             assert time.monotonic() < deadline
             with suppress(psutil.NoSuchProcess):
                 self.seen.update(psutil.Process(self.process.pid).children(recursive=True))
-            time.sleep(0.3)
+            if self.seen:
+                pids = {process.pid for process in self.seen}
+                sockets = (
+                    each for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN
+                )
+                self.listening.update(each.laddr.ip for each in sockets if each.pid in pids)
+            time.sleep(0.5)
 
     def end(self):
         self.wait_for(lambda: self.process.poll() is not None)
@@ -109,7 +115,7 @@ def test_a_local_run_stays_on_loopback_and_prints_only_its_result(model_folder, 
     switches = ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED", "GLOO_SOCKET_IFNAME"]
     switches += ["MLFLOW_DISABLE_TELEMETRY", "DO_NOT_TRACK", "PYTEST_CURRENT_TEST", "CI"]
     wrapper = ["env", *(f"--unset={name}" for name in switches)]
-    wrapper += ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,bind", "-o", str(tmp_path / "calls")]
+    wrapper += ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", str(tmp_path / "calls")]
     run = LocalRun(
         model_folder, tmp_path, "--json", "flow.max_staleness=0", "warm_start.epochs=1", wrapper=wrapper
     )
@@ -123,8 +129,10 @@ def test_a_local_run_stays_on_loopback_and_prints_only_its_result(model_folder, 
     assert [(step["flow/staleness_max"], step["learner/sampler_gap"] < 1e-4) for step in steps] == [
         (0, True)
     ] * 4
-    calls = re.findall(r'(connect|bind)\(.*AF_INET.*?"([^"]+)"', (tmp_path / "calls").read_text())
-    assert {address for _, address in calls} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    calls = re.findall(r'connect\(.*AF_INET.*?"([^"]+)"', (tmp_path / "calls").read_text())
+    assert calls
+    assert run.listening
+    assert {*calls, *run.listening} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
 @pytest.mark.slow
