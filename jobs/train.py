@@ -1,6 +1,5 @@
 """Train an agent: `raypipe train`, or `python -m jobs.train`."""
 
-import shlex
 from typing import Annotated
 
 import typer
@@ -32,7 +31,7 @@ def train(
         from raypipe.runs.closing import closing_words
 
         summary = run_recipe(loaded)
-        print_result(summary, closing_words(summary, loaded, f"raypipe train {shlex.quote(recipe)}"), as_json)
+        print_result(summary, closing_words(summary, loaded, recipe), as_json)
 
 
 if __name__ == "__main__":

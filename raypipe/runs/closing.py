@@ -1,6 +1,9 @@
 """What a finished run says: what improved, and what to try next."""
 
 import shlex
+import shutil
+import sys
+from pathlib import Path
 from typing import Any
 
 from raypipe.config.recipe import Recipe
@@ -9,7 +12,8 @@ _GRPO = "expansion.kind=chains expansion.chains=6 advantage=group"
 _OWN_FILES = "data.train=train.jsonl data.test=test.jsonl data.corpus=corpus.jsonl"
 
 
-def closing_words(summary: dict[str, Any], recipe: Recipe, command: str) -> str:
+def closing_words(summary: dict[str, Any], recipe: Recipe, source: str) -> str:
+    command = f"{_program('raypipe')} train {shlex.quote(source)}"
     lines = [f"Trained {summary['steps']} steps in {summary['seconds'] / 60:.1f} minutes."]
     lines += [f"Problems dropped because {reason}: {count}" for reason, count in summary["dropped"].items()]
     split, history = ("test", summary["eval"]) if summary["eval"] else ("validation", summary["validation"])
@@ -20,16 +24,25 @@ def closing_words(summary: dict[str, Any], recipe: Recipe, command: str) -> str:
             _change(name, metric, first, last) for metric, name in (("em", "exact match"), ("f1", "F1"))
         ]
     control = "expansion.kind=random advantage=tree+group" if recipe.expansion.kind == "chains" else _GRPO
+    uri = summary["mlflow"]["uri"]
+    curves = (
+        uri if uri.startswith("http") else f"{_program('mlflow')} ui --backend-store-uri {shlex.quote(uri)}"
+    )
     own_files = f"{_OWN_FILES} data.validation=null" if recipe.data.validation else _OWN_FILES
     lines += [
         f"Trees, predictions and checkpoints are in {summary['dir']}",
         "",
         "Try next:",
-        f"  see the curves       mlflow ui --backend-store-uri {shlex.quote(summary['mlflow']['uri'])}",
+        f"  see the curves       {curves}",
         f"  trees or chains?     {command} {control}",
         f"  your own questions   {command} {own_files}",
     ]
     return "\n".join(lines)
+
+
+def _program(name: str) -> str:
+    """`make quickstart` does not put its environment on the PATH."""
+    return name if shutil.which(name) else shlex.quote(str(Path(sys.executable).with_name(name)))
 
 
 def _change(name: str, metric: str, first: dict[str, Any], last: dict[str, Any]) -> str:

@@ -62,7 +62,10 @@ class Display:
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
         ends = self._step_ends
         ends.append(time.monotonic())
-        pace = (ends[-1] - ends[0]) / (len(ends) - 1) if len(ends) > 1 else metrics["time/step_s"]
+        if len(ends) > 1:
+            pace = (ends[-1] - ends[0]) / (len(ends) - 1)
+        else:  # The first step also waits for the evaluation of step 0.
+            pace = max(metrics["time/step_s"] - metrics["time/evaluating_s"], metrics["time/learn_s"])
         left = timedelta(seconds=round(pace * (self._steps - step)))
         text = f"reward {metrics['reward/mean']:.2f}  {left} left  bottleneck: {bottleneck(metrics)}"
         self._progress.update(self._task, completed=step)

@@ -8,7 +8,13 @@ from raypipe.runs.directory import RunDirectory
 from raypipe.runs.display import Display, bottleneck
 
 STAGES = {"time/generation_s": 3, "time/tools_s": 1, "time/judging_s": 0, "time/evaluating_s": 0}
-METRICS = STAGES | {"time/step_s": 10, "time/wait_s": 6, "reward/mean": 0.5, "learner/nonfinite": 0}
+METRICS = STAGES | {
+    "time/step_s": 10,
+    "time/learn_s": 4,
+    "time/wait_s": 6,
+    "reward/mean": 0.5,
+    "learner/nonfinite": 0,
+}
 
 
 @pytest.mark.parametrize(
@@ -50,6 +56,6 @@ def test_the_closing_words_claim_only_what_the_interval_shows():
     }
     history = [{"step": 0, "em": 0.4, "f1": 0.5}, {"step": 9, "n": 50, "em": 0.5, "f1": 0.7} | gains]
     summary = {"steps": 9, "seconds": 60, "eval": history, "dir": "d", "dropped": {}, "mlflow": {"uri": "u"}}
-    words = closing_words(summary, load_recipe("quickstart"), "raypipe train quickstart")
+    words = closing_words(summary, load_recipe("quickstart"), "quickstart")
     assert "0.400 -> 0.500  no clear change" in words
     assert "0.500 -> 0.700  improved" in words
