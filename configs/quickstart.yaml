@@ -17,7 +17,7 @@ reward:
   metric: f1
 generator:
   temperature: 1.3  # The warm start leaves the model too sure of itself to explore at 1.
-  cache_tokens: 16384
+  cache_tokens: 12288
   batch_tokens: 512
 retriever:
   kind: bm25

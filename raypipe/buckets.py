@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
-BUCKET_BYTES = 128 << 20
+BUCKET_BYTES = 64 << 20
 
 
 def in_buckets(
