@@ -1,0 +1,1 @@
+extends: [qwen2.5-1.5b-multi-hop, _grpo]

@@ -1,0 +1,3 @@
+extends: [_base, _single-hop]
+model:
+  name: Qwen/Qwen2.5-1.5B
