@@ -1,20 +1,36 @@
-"""What passes between the driver and the learner."""
+"""What passes between the driver and the roles."""
 
 from dataclasses import dataclass
 from typing import Any
 
-import ray
+
+@dataclass(frozen=True)
+class GeneratorLinks:
+    """A generator's ways to the rest of the run."""
+
+    run: str
+    queue: Any
+    store: Any
+    tools: list[Any]
+    judges: list[Any]
 
 
 @dataclass(frozen=True)
 class LearnerLinks:
     """The learner's ways to the rest of the run."""
 
+    run: str
     directory: str
     queue: Any
     store: Any
     events: Any
-    demonstrations: ray.ObjectRef | None
+
+
+@dataclass(frozen=True)
+class Placed:
+    """This role has the resources that it asked for."""
+
+    role: str
 
 
 @dataclass(frozen=True)
@@ -42,4 +58,4 @@ class Finished:
     pass
 
 
-Event = Status | Stepped | Pinned | Finished
+Event = Placed | Status | Stepped | Pinned | Finished

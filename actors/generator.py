@@ -2,54 +2,67 @@
 
 import asyncio
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from actors.events import GeneratorLinks
+from actors.metrics import Activity
+from actors.placement import threads_here
 from actors.queue import Work
 from actors.tools import search_through
 from actors.waiting import within
 from actors.weight_transfer import fetch
 from raypipe.agent import Agent, together
-from raypipe.config.recipe import Recipe
 from raypipe.data.problem import Problem
-from raypipe.engines.torch_engine import TorchEngine
+from raypipe.engines.base import NO_WEIGHTS
+from raypipe.engines.choice import start_engine
 from raypipe.envs.demonstrations import Script, derive, play_all
 from raypipe.envs.search import SearchEnv
 from raypipe.errors import Outage, UnfitProblem
 from raypipe.evaluation.predictions import Prediction, predict
 from raypipe.method import make_expansion
-from raypipe.models import load_model
+from raypipe.runs.layout import Layout
 from raypipe.seeds import derive_seed
 from raypipe.text import Codec
 from raypipe.tree import Group, Node
 from raypipe.tree_arrow import to_table
 
 _POLL_S = 0.5
-_NO_WEIGHTS = -1
 
 
 class Generator:
-    def __init__(
-        self,
-        recipe: Recipe,
-        threads: int,
-        queue: Any,
-        store: Any,
-        tools: Sequence[Any],
-        judges: Sequence[Any],
-    ) -> None:
-        torch.set_num_threads(threads)
+    def __init__(self, name: str, layout: Layout, links: GeneratorLinks) -> None:
+        """Quick, so that the driver can tell a generator that has no node from one that is loading."""
+        recipe = layout.recipe
+        self._name, self._layout, self._tools = name, layout, links.tools
         self._seed, self._timeout_s = recipe.run.seed, recipe.run.timeout_s
         self._config, self._lease_s = recipe.generator, recipe.flow.lease_s
-        self._queue, self._store, self._judges = queue, store, itertools.cycle(judges)
-        codec = Codec(recipe.model.name)
-        self._engine = TorchEngine(load_model(recipe.model), codec, recipe.generator, _NO_WEIGHTS)
-        self._env = SearchEnv(recipe.env, codec, search_through(tools, self._timeout_s))
+        self._queue, self._store, self._judges = links.queue, links.store, itertools.cycle(links.judges)
         self._expansion = make_expansion(recipe.expansion)
+        self._activity = Activity(links.run, name)
         self._growing: set[asyncio.Task[None]] = set()
         self._turn = asyncio.Lock()  # Held to take work or change weights, and through a whole evaluation.
+
+    async def start(self) -> None:
+        self._activity("starting its engine")
+        torch.set_num_threads(threads_here(self._layout.generator))
+        recipe = self._layout.recipe
+        codec = Codec(recipe.model.name)
+        self._engine = start_engine(recipe.model, codec, self._config, recipe.env.max_context_tokens)
+        self._env = SearchEnv(recipe.env, codec, search_through(self._tools, self._timeout_s))
+        self._activity("waiting for weights")
+
+    async def retire(self) -> None:
+        """Finishes what it has begun. It keeps the turn for good, and so takes nothing more."""
+        await self._turn.acquire()
+        self._activity("finishing its groups")
+        await asyncio.gather(*self._growing)
+        await self.close()
+
+    async def close(self) -> None:
+        self._activity("closed")
+        self._engine.close()
 
     async def demonstrate(
         self, scripts: list[Script], problems: list[Problem], count: int
@@ -67,6 +80,7 @@ class Generator:
             # Training groups finish first: the pinned version may be older than their leases allow.
             await asyncio.gather(*self._growing)
             await self._load(version)
+            self._activity("evaluating", f"weights {version}")
             agent, places = (
                 Agent(self._engine, self._env, temperature=0),
                 asyncio.Semaphore(self._config.max_groups),
@@ -90,9 +104,12 @@ class Generator:
                     await self._load()
 
     async def _load(self, pinned: int | None = None) -> None:
-        version, buckets = await self._ask("the weight store", self._store.buckets.remote(pinned))
+        version, buckets, probe = await self._ask("the weight store", self._store.buckets.remote(pinned))
         if version != self._engine.version:
-            await self._engine.update_weights(version, fetch(buckets, self._timeout_s))
+            self._activity("loading weights", version)
+            update = self._engine.update_weights(version, fetch(buckets, self._timeout_s), probe)
+            await self._ask(f"the engine to load weights {version}", update)
+            self._activity("sampling" if self._growing else "waiting for work")
 
     async def _take_work(self) -> None:
         while True:
@@ -100,18 +117,20 @@ class Generator:
                 self._growing.remove(task)
                 task.result()
             room = self._config.max_groups - len(self._growing)
-            if self._engine.version == _NO_WEIGHTS:
+            if self._engine.version == NO_WEIGHTS:
                 await asyncio.sleep(_POLL_S)
             elif room == 0:
                 await asyncio.wait(self._growing, return_when=asyncio.FIRST_COMPLETED)
             else:
                 async with self._turn:
-                    await self._start(await self._ask("the queue", self._queue.lease.remote(room, _POLL_S)))
+                    asked = self._queue.lease.remote(self._name, len(self._growing), room, _POLL_S)
+                    await self._start(await self._ask("the queue", asked))
 
     async def _start(self, leased: list[Work]) -> None:
         if any(work.lease.min_version > self._engine.version for work in leased):
             await self._load()
         self._growing.update(asyncio.create_task(self._grow(work)) for work in leased)
+        self._activity("sampling" if self._growing else "waiting for work")
 
     async def _grow(self, work: Work) -> None:
         problem, lease = work.problem, work.lease

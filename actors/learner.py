@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 
 from actors.events import Event, Finished, LearnerLinks, Pinned, Status, Stepped
+from actors.metrics import Activity
+from actors.placement import threads_here
 from actors.queue import Queued
 from actors.waiting import get_within
 from actors.weight_transfer import publish
-from raypipe.config.recipe import Recipe
+from raypipe.engines.probe import PROBE_TEXT
 from raypipe.errors import RunError
 from raypipe.learning.advantages import assign_advantages
 from raypipe.learning.learner import Learner
@@ -22,6 +24,8 @@ from raypipe.models import load_model
 from raypipe.runs.batch_metrics import batch_metrics
 from raypipe.runs.checkpoints import save_checkpoint
 from raypipe.runs.directory import RunDirectory, to_parquet
+from raypipe.runs.layout import Layout
+from raypipe.text import Codec
 from raypipe.tree import Group
 from raypipe.tree_arrow import from_table
 
@@ -31,14 +35,23 @@ _POLL_S = 1.0
 class LearnerWorker:
     """Every rank trains; the first also publishes, records and reports."""
 
-    def __init__(self, recipe: Recipe, links: LearnerLinks, threads: int) -> None:
-        torch.set_num_threads(threads)
+    def __init__(self, layout: Layout, links: LearnerLinks) -> None:
+        recipe = layout.recipe
+        torch.set_num_threads(threads_here(layout.learner))
+        torch.manual_seed(recipe.run.seed)  # A new adapter is random.
         self._recipe, self._links = recipe, links
         self._directory = RunDirectory(links.directory)
         self._is_first = dist.get_rank() == 0
-        reference = load_model(recipe.model) if recipe.loss.kl else None
-        model = load_model(recipe.model)
-        self._learner = Learner(model, recipe.learner, recipe.loss, recipe.generator.temperature, reference)
+        if self._is_first:
+            self._directory.check_shared()
+        self._activity = Activity(links.run, f"learner-{dist.get_rank()}")
+        self._activity("loading the model")
+        self._probe_ids = Codec(recipe.model.name).encode(PROBE_TEXT)[: recipe.env.max_context_tokens - 1]
+        reference = load_model(recipe.model) if recipe.loss.kl and not recipe.model.lora else None
+        model, temperature = load_model(recipe.model), recipe.generator.temperature
+        self._learner = Learner(
+            model, recipe.learner, recipe.loss, temperature, reference, recipe.model.device
+        )
 
     def run(self) -> None:
         recipe, step = self._recipe, 0
@@ -64,7 +77,8 @@ class LearnerWorker:
     def _warm_start(self) -> dict[str, float]:
         if self._recipe.warm_start is None:
             return {}
-        episodes = self._get("the demonstrations", self._links.demonstrations)
+        self._activity("warming up")
+        episodes = self._get("the demonstrations", self._links.queue.demonstrations.remote())
         self._tell(Status(f"Warm start on {len(episodes)} demonstrations"))
         losses = list(self._learner.warm_start(episodes, self._recipe.warm_start, self._recipe.run.seed))
         return {
@@ -76,11 +90,13 @@ class LearnerWorker:
     def _step(self, step: int) -> bool:
         """False if there is nothing more to train on."""
         started = time.monotonic()
+        self._activity("waiting for groups", f"of step {step}")
         batch = self._next_batch(step)
         if not batch:
             return False
         groups = self._groups([queued.table for queued in batch])
         arrived = time.monotonic()
+        self._activity("training", f"step {step}")
         for group in groups:
             group.step = step
             assign_advantages(group, self._recipe.advantage)
@@ -90,7 +106,7 @@ class LearnerWorker:
         self._publish(step)
 
         if self._is_first:
-            counts = self._get("the queue", self._links.queue.advance.remote())
+            counts, held_back_s = self._get("the queue", self._links.queue.advance.remote())
             self._directory.write_trees(step, groups)
             if figures["nonfinite"]:
                 self._directory.write_bad_batch(step, groups)
@@ -98,6 +114,7 @@ class LearnerWorker:
             seconds |= {
                 "wait": arrived - started,
                 "learn": learned - arrived,
+                "held_back": held_back_s,
                 "step": time.monotonic() - started,
             }
             metrics = batch_metrics(groups, version=step - 1)
@@ -122,8 +139,12 @@ class LearnerWorker:
         return [group for table in self._get("queued groups", tables) for group in from_table(table)]
 
     def _publish(self, version: int) -> None:
+        self._activity("publishing weights", version)
+        probe, weights = self._learner.probe(self._probe_ids), self._learner.weights()
         if self._is_first:
-            publish(self._links.store, version, self._learner.weights(), self._recipe.run.timeout_s)
+            publish(self._links.store, version, weights, self._recipe.run.timeout_s, probe)
+        else:
+            deque(weights, maxlen=0)  # Gathering needs every rank.
 
     def _pin(self, step: int) -> None:
         if self._is_first:
@@ -131,9 +152,10 @@ class LearnerWorker:
             self._tell(Pinned(step))
 
     def _checkpoint(self, step: int) -> None:
+        self._activity("saving a checkpoint", f"of step {step}")
         tensors = self._learner.optimizer.state()
         if not self._is_first:
-            deque(tensors, maxlen=0)  # Gathering needs every rank.
+            deque(tensors, maxlen=0)
             return
         flow, ready = self._get("the queue", self._links.queue.snapshot.remote())
         files = {"ready.parquet": to_parquet(self._groups(ready))}

@@ -1,7 +1,6 @@
 """The driver's part: starts every role, watches over them, evaluates, and frees what it started."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +10,15 @@ from ray import serve
 from ray.util.queue import Queue as Mailbox
 
 from actors.cluster import is_local
-from actors.events import Finished, LearnerLinks, Pinned, Status, Stepped
+from actors.events import Finished, GeneratorLinks, LearnerLinks, Pinned, Placed, Status, Stepped
 from actors.generator import Generator
 from actors.host import Host
 from actors.interruption import Interruption
 from actors.judge import Judge
+from actors.metrics import Metrics
+from actors.placement import actor_options, beside_the_driver, keep_freed_memory, unplaced
+from actors.pool import GeneratorPool
 from actors.queue import Queue
-from actors.resources import share_out
 from actors.retriever import start_retriever
 from actors.tools import SearchTool
 from actors.trainer import fit
@@ -26,10 +27,11 @@ from actors.weights import WeightStore
 from raypipe.agent import together
 from raypipe.data.problem import Problem
 from raypipe.evaluation.predictions import Prediction
+from raypipe.flow.scaling import PoolScaler
 from raypipe.runs.display import Display
 from raypipe.runs.inputs import Inputs
+from raypipe.runs.layout import check_installed, lay_out
 from raypipe.runs.record import RunRecord
-from raypipe.storage import home
 
 _HEALTH_S = 2.0
 
@@ -37,10 +39,17 @@ _HEALTH_S = 2.0
 class Pipeline:
     def __init__(self, inputs: Inputs, record: RunRecord, display: Display, owns_cluster: bool) -> None:
         self._inputs, self._record, self._display = inputs, record, display
-        self._recipe = inputs.recipe
-        self._name = f"raypipe-{secrets.token_hex(4)}"
+        self._layout = lay_out(inputs.recipe, ray.cluster_resources(), can_grow=not is_local())
+        check_installed(self._layout)
+        recipe = self._recipe = self._layout.recipe
+        self._name = record.summary["ray_name"]
         self._actors: dict[str, Any] = {}
         self._owns_cluster = owns_cluster
+        self._metrics = Metrics(self._name)
+        role, deadlines = self._layout.generator, (recipe.cluster.placement_s, recipe.run.timeout_s)
+        self._pool = GeneratorPool(role, self._start_generator, display.note, self._metrics, *deadlines)
+        self._scaler = PoolScaler(role.fewest, role.most, recipe.cluster.scale_s)
+        self._unplaced = {role.name: role for role in (self._layout.learner, self._layout.retriever)}
         self._evaluated_s = 0.0
         self._evaluating_since: float | None = None
 
@@ -49,58 +58,52 @@ class Pipeline:
         try:
             return asyncio.run(self._run(interruption))
         finally:
+            self._pool.close()
             for actor in self._actors.values():
                 ray.kill(actor)
             if "host" in self._actors and not self._owns_cluster:
-                self._remove_retriever()
+                self._remove_retriever(waits=not interruption.is_requested)
 
-    def _remove_retriever(self) -> None:
-        """Serve's applications outlive their job."""
+    def _remove_retriever(self, waits: bool) -> None:
+        """`ray job stop` leaves only seconds, so then there is no waiting."""
         try:
-            serve.delete(self._name)
+            serve.delete(self._name, _blocking=waits)
         except Exception as error:  # It must not hide why the run ended.
             self._display.note(f"The Serve application {self._name} could not be deleted: {error}")
 
     async def _run(self, interruption: Interruption) -> bool:
-        recipe, inputs = self._recipe, self._inputs
-        for_generator, for_learner = share_out(recipe, ray.cluster_resources())
+        recipe, inputs, name = self._recipe, self._inputs, self._name
+        self._display.note(f"{name}: the {recipe.generator.engine} engine, on {recipe.model.device}")
         self._display.status("Starting the roles, and building the index if it is new")
+        events = Mailbox(actor_options=beside_the_driver() | {"name": f"{name}/events"})
+        self._actors["events"] = events.actor
         host = self._start("host", Host, max_concurrency=3)  # Serve, Ray Train and the health check.
-        indexes = home() / "indexes"
-        retriever = host.call.remote(start_retriever, self._name, inputs.corpus, recipe.retriever, indexes)
+        retriever = host.call.options(name="start the retriever").remote(
+            start_retriever, name, inputs.corpus, self._layout, events
+        )
         run = recipe.run
         queue = self._start(
-            "queue", Queue, inputs.train, recipe.flow, run.steps, recipe.data.epochs, run.seed
+            "queue", Queue, name, inputs.train, recipe.flow, run.steps, recipe.data.epochs, run.seed
         )
         self._store = self._start("weights", WeightStore)
-        tools = [self._start(f"search-{n}", SearchTool, recipe.tools) for n in range(recipe.tools.workers)]
+        tools = [
+            self._start(f"search-{n}", SearchTool, name, recipe.tools) for n in range(recipe.tools.workers)
+        ]
         judges = [
             self._start(f"judge-{n}", Judge, recipe.reward, queue) for n in range(recipe.judges.workers)
         ]
-        links = (recipe, for_generator.threads, queue, self._store, tools, judges)
-        needs = {
-            "num_cpus": for_generator.cpus,
-            "num_gpus": for_generator.gpus,
-            "runtime_env": for_generator.runtime_env,
-        }
-        self._generators = [
-            self._start(f"generator-{n}", Generator, *links, **needs) for n in range(recipe.generator.workers)
-        ]
-        events = Mailbox(actor_options={"num_cpus": 0})
-        self._actors["events"] = events.actor
-        watched = dict(self._actors)
-        learner_links = LearnerLinks(
-            inputs.directory.folder.location, queue, self._store, events, self._demonstrations()
-        )
-        learner = host.call.remote(fit, self._name, recipe, learner_links, for_learner, is_local())
+        self._links = GeneratorLinks(name, queue, self._store, tools, judges)
+        links = LearnerLinks(name, inputs.directory.folder.location, queue, self._store, events)
+        learner = host.call.options(name="run the learner").remote(fit, self._layout, links)
 
         pinned: asyncio.Queue[int | None] = asyncio.Queue()
         work = asyncio.ensure_future(
-            together([self._follow(events, pinned), self._evaluate(pinned), learner])
+            together([self._demonstrate(), self._follow(events, pinned), self._evaluate(pinned), learner])
         )
-        sampling = [generator.run.remote() for generator in self._generators]
         forever = asyncio.ensure_future(
-            together([self._connect(tools, retriever), self._watch(watched), *sampling])
+            together(
+                [self._connect(tools, retriever), self._watch(), self._await_placement(), self._pool.run()]
+            )
         )
         while not interruption.is_requested:
             done, _ = await asyncio.wait([work, forever], timeout=0.2, return_when=asyncio.FIRST_COMPLETED)
@@ -110,27 +113,40 @@ class Pipeline:
         return False
 
     def _start(self, role: str, actor_class: type, *arguments: Any, **options: Any) -> Any:
-        options = {"name": f"{self._name}/{role}", "num_cpus": 0} | options
+        options |= beside_the_driver() | {"name": f"{self._name}/{role}"}
         self._actors[role] = ray.remote(actor_class).options(**options).remote(*arguments)
         return self._actors[role]
 
-    def _demonstrations(self) -> ray.ObjectRef | None:
+    def _start_generator(self, name: str) -> Any:
+        role = self._layout.generator
+        options = actor_options(role) | {"name": f"{self._name}/{name}"}
+        if self._recipe.generator.engine == "torch":
+            options["runtime_env"] = keep_freed_memory(role)
+        return ray.remote(Generator).options(**options).remote(name, self._layout, self._links)
+
+    async def _await_placement(self) -> None:
+        await asyncio.sleep(self._recipe.cluster.placement_s)
+        for role in self._unplaced.values():
+            raise unplaced(role, self._recipe.cluster.placement_s)
+
+    async def _demonstrate(self) -> None:
         config, inputs = self._recipe.warm_start, self._inputs
-        if config is None:
-            return None
-        problems = [] if inputs.scripts else inputs.train
-        return self._generators[0].demonstrate.remote(inputs.scripts, problems, config.demonstrations)
+        if config is not None:
+            problems = [] if inputs.scripts else inputs.train
+            generator, *_ = await self._pool.some()
+            episodes = generator.demonstrate.remote(inputs.scripts, problems, config.demonstrations)
+            await self._within("the demonstrations", self._links.queue.keep_demonstrations.remote(episodes))
 
     async def _connect(self, tools: Sequence[Any], starting: ray.ObjectRef) -> None:
         retriever = await self._within("the retriever to start", starting)
         await self._within("the search tools", together(tool.connect.remote(retriever) for tool in tools))
 
-    async def _watch(self, actors: dict[str, Any]) -> None:
+    async def _watch(self) -> None:
         """Notices the death of an actor that nobody happens to be calling."""
         while True:
             await together(
                 self._within(f"the role {role}", actor.__ray_ready__.remote())
-                for role, actor in actors.items()
+                for role, actor in self._actors.items()
             )
             await asyncio.sleep(_HEALTH_S)
 
@@ -140,6 +156,8 @@ class Pipeline:
             # Twice the limit, so that a learner which is itself waiting says first what for.
             event = await within(2 * self._recipe.run.timeout_s, "word from the learner", events.get_async())
             match event:
+                case Placed(role):
+                    self._unplaced.pop(role, None)
                 case Status(text):
                     self._display.status(text)
                 case Stepped(0, metrics):
@@ -147,7 +165,15 @@ class Pipeline:
                 case Stepped(step, metrics):
                     evaluating = self._evaluating_s() - accounted
                     accounted += evaluating
-                    metrics = metrics | {"time/evaluating_s": evaluating}
+                    metrics = metrics | {
+                        "time/evaluating_s": evaluating,
+                        "flow/generators": len(self._pool.ready),
+                    }
+                    self._metrics.step(step, metrics)
+                    if (
+                        step > 1 and evaluating < 0.1 * metrics["time/step_s"]
+                    ):  # Or it waited for other things.
+                        self._scale(metrics)
                     self._record.add_step(step, metrics)
                     self._display.step(step, metrics)
                     await self._note_drops()
@@ -157,6 +183,14 @@ class Pipeline:
                     await self._note_drops()
                     pinned.put_nowait(None)
                     return
+
+    def _scale(self, metrics: dict[str, float]) -> None:
+        ready, starting = len(self._pool.ready), len(self._pool.starting)
+        seconds = (metrics[f"time/{name}_s"] for name in ("step", "wait", "held_back"))
+        size = self._scaler.size_after(*seconds, ready=ready, starting=starting)
+        if size != ready + starting:
+            self._display.note(f"Generators: {ready + starting} -> {size}")
+            self._pool.resize(size)
 
     async def _note_drops(self) -> None:
         _, dropped = await self._within("the queue", self._actors["queue"].trouble.remote())
@@ -181,12 +215,13 @@ class Pipeline:
                 del predictions[: len(problems)]
 
     async def _predict(self, step: int, problems: list[Problem]) -> list[Prediction]:
-        size = -(-len(problems) // len(self._generators))
-        calls = (
-            generator.evaluate.remote(step, share)
-            for number, generator in enumerate(self._generators)
+        generators = await self._pool.some() if problems else []
+        size = -(-len(problems) // max(len(generators), 1))
+        calls = [
+            generator.evaluate.options(name=f"evaluate step {step}").remote(step, share)
+            for number, generator in enumerate(generators)
             if (share := problems[number * size : (number + 1) * size])
-        )
+        ]
         shares = await self._within(f"the evaluation of step {step}", together(calls))
         return [prediction for share in shares for prediction in share]
 

@@ -1,18 +1,22 @@
 """The queue: hands out problems, and owns the scored groups until they are trained."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 import ray
 
+from actors.metrics import Metrics
 from actors.waiting import Changes
 from raypipe.config.recipe import FlowConfig
 from raypipe.data.problem import Problem
 from raypipe.flow.admission import Admission, Lease
 from raypipe.flow.ledger import State
 from raypipe.flow.order import Order
+from raypipe.flow.scaling import FairShare
+from raypipe.tree import Node
 
 
 @dataclass(frozen=True)
@@ -30,34 +34,52 @@ class Queued:
 
 class Queue:
     def __init__(
-        self, problems: list[Problem], config: FlowConfig, steps: int, epochs: int | None, seed: int
+        self, run: str, problems: list[Problem], config: FlowConfig, steps: int, epochs: int | None, seed: int
     ) -> None:
         self._order = Order(problems, seed)
         self._admission = Admission(config, steps, epochs and epochs * len(problems))
         self._groups: dict[int, Queued] = {}
-        self._changes = Changes()
+        self._changes, self._shares, self._metrics = Changes(), FairShare(), Metrics(run)
+        self._demonstrations: list[list[Node]] | None = None
+        self._held_back_s = 0.0
+        self._held_back_since: float | None = None
 
-    async def lease(self, most: int, seconds: float) -> list[Work]:
+    async def keep_demonstrations(self, episodes: list[list[Node]]) -> None:
+        self._demonstrations = episodes
+        self._changes.announce()
+
+    async def demonstrations(self) -> list[list[Node]] | None:
+        """Waits for them: the learner may be up before any generator."""
+        return await self._changes.until(lambda: self._demonstrations, seconds=None)
+
+    async def lease(self, generator: str, held: int, most: int, seconds: float) -> list[Work]:
+        """For a generator that is growing `held` groups, and has room for `most` more."""
+
         def take() -> list[Work] | None:
-            work: list[Work] = []
-            while len(work) < most and (lease := self._admission.lease(time.monotonic())):
-                work.append(Work(lease, *self._order[lease.ticket]))
+            now, work = time.monotonic(), []
+            for _ in range(min(most, self._shares.allowance(generator, self._admission.available(), now))):
+                if lease := self._admission.lease(now):
+                    work.append(Work(lease, *self._order[lease.ticket]))
             return work or None
 
-        return await self._changes.until(take, seconds) or []
+        self._shares.asks(generator, held, time.monotonic())
+        if work := await self._changes.until(take, seconds):
+            self._shares.asks(generator, held + len(work), time.monotonic())
+            self._changed()
+        return work or []
 
     async def submit(
         self, lease: Lease, table: pa.Table, oldest_version: int, seconds: dict[str, float]
     ) -> None:
         if self._admission.complete(lease, oldest_version, table.nbytes):
             self._groups[lease.ticket] = Queued(ray.put(table), seconds)
-            self._changes.announce()
+            self._changed()
 
     async def fail(self, lease: Lease, reason: str, retry: bool) -> None:
         problem, _ = self._order[lease.ticket]
         print(f"Problem {problem.id} of {problem.dataset}, attempt {lease.attempt}: {reason}")
         self._admission.fail(lease, reason, retry)
-        self._changes.announce()
+        self._changed()
 
     async def batch(self, seconds: float) -> list[Queued] | None:
         """As `Admission.batch`. Leases expire here, so call it again and again with a short wait."""
@@ -67,19 +89,21 @@ class Queue:
             self._admission.expire(time.monotonic())
             tickets = self._admission.batch()
             if self._admission.counts.total() != before:
-                self._changes.announce()
+                self._changed()
             return tickets
 
         tickets = await self._changes.until(assemble, seconds)
         return None if tickets is None else [self._groups[ticket] for ticket in tickets]
 
-    async def advance(self) -> dict[str, int]:
-        """Returns the running counts of stale, reissued and dropped groups, and how many are ready."""
+    async def advance(self) -> tuple[dict[str, int], float]:
+        """Returns the running counts of stale, reissued and dropped groups, with how many are ready,
+        and for how many seconds of this step the bounds left the generators with nothing to do."""
         self._admission.advance()
         ready = self._admission.ledger.having(State.READY)
         self._groups = {entry.ticket: self._groups[entry.ticket] for entry in ready}
-        self._changes.announce()
-        return {**self._admission.counts, "ready": len(ready)}
+        self._changed()
+        held_back_s, self._held_back_s = self._held_back_s, 0.0
+        return {**self._admission.counts, "ready": len(ready)}, held_back_s
 
     async def trouble(self) -> tuple[str | None, dict[str, int]]:
         """Why a group last failed, and how many problems have been dropped, by reason."""
@@ -95,3 +119,12 @@ class Queue:
             **ledger.snapshot(),
         }
         return state, [self._groups[entry.ticket].table for entry in ledger.having(State.READY)]
+
+    def _changed(self) -> None:
+        now, states = time.monotonic(), Counter(entry.state for entry in self._admission.ledger.open.values())
+        if self._held_back_since is not None:
+            self._held_back_s += now - self._held_back_since
+        self._held_back_since = None if states[State.LEASED] or self._admission.available() else now
+        for state in (State.PENDING, State.LEASED, State.READY):
+            self._metrics.set("queue_groups", states[state], state=state.value)
+        self._changes.announce()

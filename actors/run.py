@@ -3,7 +3,7 @@
 import traceback
 from typing import Any, NoReturn
 
-from actors.cluster import connect, prepare_environment
+from actors.cluster import connect, is_local, prepare_environment
 from actors.failures import explained_cause
 from actors.interruption import Interruption
 from raypipe.config.recipe import Recipe
@@ -19,7 +19,7 @@ from raypipe.secrets import redact
 def run_recipe(recipe: Recipe) -> dict[str, Any]:
     """Returns the run's summary."""
     prepare_environment()
-    inputs = load_inputs(recipe)
+    inputs = load_inputs(recipe, is_local())
     tracker = Tracker(inputs.recipe)
     inputs.create_directory()
     record = RunRecord(inputs.directory, tracker)

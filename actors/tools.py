@@ -1,10 +1,12 @@
 """A search tool: the generators' way to the retriever."""
 
 import asyncio
+import time
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
+from actors.metrics import Metrics
 from actors.waiting import within
 from raypipe.config.recipe import ToolsConfig
 from raypipe.data.problem import Passage
@@ -13,7 +15,8 @@ from raypipe.envs.search_client import SearchClient
 
 
 class SearchTool:
-    def __init__(self, config: ToolsConfig) -> None:
+    def __init__(self, run: str, config: ToolsConfig) -> None:
+        self._metrics = Metrics(run)
         self._client = SearchClient(self._ask_retriever, config)
         self._connected = asyncio.Event()
 
@@ -23,7 +26,11 @@ class SearchTool:
 
     async def search(self, query: str) -> list[Passage]:
         await self._connected.wait()  # The roles start side by side, and an index may take long to build.
-        return await self._client.search(query)
+        started = time.monotonic()
+        try:
+            return await self._client.search(query)
+        finally:
+            self._metrics.tool_call(time.monotonic() - started)
 
     async def _ask_retriever(self, query: str) -> list[Passage]:
         return [hit.passage for hit in await self._retriever.search.remote(query)]

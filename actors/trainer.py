@@ -7,32 +7,31 @@ from typing import Any
 from ray.train import RunConfig, ScalingConfig, get_context
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from actors.events import LearnerLinks
-from actors.resources import Resources
-from raypipe.config.recipe import Recipe
+from actors.cluster import is_local
+from actors.events import LearnerLinks, Placed
+from actors.placement import keep_freed_memory
+from raypipe.runs.layout import Layout
 
 
-def fit(name: str, recipe: Recipe, links: LearnerLinks, resources: Resources, is_local: bool) -> None:
+def fit(layout: Layout, links: LearnerLinks) -> None:
     """Blocks until the workers end. They belong to the calling process, and die with it."""
-    workers = recipe.learner.workers
+    recipe, role = layout.recipe, layout.learner
     # Checkpoints are ours, in the run directory; Ray Train only keeps notes here.
     with tempfile.TemporaryDirectory() as scratch:
-        notes = {"name": name, "storage_path": scratch, "worker_runtime_env": resources.runtime_env}
+        notes = {"name": links.run, "storage_path": scratch, "worker_runtime_env": keep_freed_memory(role)}
         settings: dict[str, Any] = {
             "run_config": RunConfig(**notes),  # type: ignore[arg-type]
             "scaling_config": ScalingConfig(
-                num_workers=workers,
-                use_gpu=resources.gpus > 0,
-                resources_per_worker={"CPU": resources.cpus, "GPU": resources.gpus},
+                num_workers=role.fewest, use_gpu=role.gpus > 0, resources_per_worker=role.needs
             ),
         }
         # Ray Train's own rendezvous listens on every address, so on one machine the ranks meet in a file.
         # Several GPUs need the rest of its set-up.
-        meeting = f"file://{scratch}/meeting" if is_local and (workers == 1 or not resources.gpus) else None
+        meeting = f"file://{scratch}/meeting" if is_local() and (role.fewest == 1 or not role.gpus) else None
 
         # A closure, since Ray Train shows its config on the dashboard, and a recipe may hold a password.
         def work() -> None:
-            _work(recipe, links, resources, meeting)
+            _work(layout, links, meeting)
 
         if meeting:
             DataParallelTrainer(work, **settings).fit()
@@ -44,7 +43,8 @@ def fit(name: str, recipe: Recipe, links: LearnerLinks, resources: Resources, is
             ).fit()
 
 
-def _work(recipe: Recipe, links: LearnerLinks, resources: Resources, meeting: str | None) -> None:
+def _work(layout: Layout, links: LearnerLinks, meeting: str | None) -> None:
+    links.events.put(Placed(layout.learner.name))
     # Imported here, so that only the workers hold torch in memory.
     import torch.distributed as dist
 
@@ -52,10 +52,10 @@ def _work(recipe: Recipe, links: LearnerLinks, resources: Resources, meeting: st
 
     if meeting:
         dist.init_process_group(
-            "nccl" if resources.gpus else "gloo",
+            "nccl" if layout.learner.gpus else "gloo",
             meeting,
-            timedelta(seconds=2 * recipe.run.timeout_s),
-            world_size=recipe.learner.workers,
+            timedelta(seconds=2 * layout.recipe.run.timeout_s),
+            world_size=layout.learner.fewest,
             rank=get_context().get_world_rank(),
         )
-    LearnerWorker(recipe, links, resources.threads).run()
+    LearnerWorker(layout, links).run()

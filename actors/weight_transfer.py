@@ -10,9 +10,16 @@ from torch import Tensor
 
 from actors.waiting import get_within, within
 from raypipe.buckets import in_buckets
+from raypipe.engines.probe import Probe
 
 
-def publish(store: Any, version: int, weights: Iterable[tuple[str, Tensor]], seconds: float) -> None:
+def publish(
+    store: Any,
+    version: int,
+    weights: Iterable[tuple[str, Tensor]],
+    seconds: float,
+    probe: Probe | None = None,
+) -> None:
     what = f"the store to take weights {version}"
     for bucket in in_buckets(weights):
         # NumPy has no bf16, so those bits travel as int16.
@@ -21,7 +28,7 @@ def publish(store: Any, version: int, weights: Iterable[tuple[str, Tensor]], sec
             for name, tensor in bucket.items()
         }
         get_within(seconds, what, store.add_bucket.remote(version, arrays))
-    get_within(seconds, what, store.commit.remote(version))
+    get_within(seconds, what, store.commit.remote(version, probe))
 
 
 async def fetch(buckets: list[ray.ObjectRef], seconds: float) -> AsyncIterator[dict[str, Tensor]]:

@@ -5,6 +5,7 @@ from typing import Any
 import ray
 
 from actors.waiting import Changes
+from raypipe.engines.probe import Probe
 
 _MOST_PINNED = 2
 
@@ -14,6 +15,7 @@ class WeightStore:
 
     def __init__(self) -> None:
         self._buckets: dict[int, list[ray.ObjectRef]] = {}
+        self._probes: dict[int, Probe | None] = {}
         self._pinned: set[int] = set()
         self._newest: int | None = None
         self._changes = Changes()
@@ -21,8 +23,8 @@ class WeightStore:
     async def add_bucket(self, version: int, bucket: Any) -> None:
         self._buckets.setdefault(version, []).append(ray.put(bucket))
 
-    async def commit(self, version: int) -> None:
-        self._newest = version
+    async def commit(self, version: int, probe: Probe | None) -> None:
+        self._newest, self._probes[version] = version, probe
         self._free()
 
     async def pin(self, version: int) -> None:
@@ -39,15 +41,15 @@ class WeightStore:
             lambda: self._newest if self._newest is not None and self._newest > version else None, seconds
         )
 
-    async def buckets(self, version: int | None = None) -> tuple[int, list[ray.ObjectRef]]:
+    async def buckets(self, version: int | None = None) -> tuple[int, list[ray.ObjectRef], Probe | None]:
         """A pinned version, or else the newest."""
         version = self._newest if version is None else version
         if version not in self._buckets:
             raise LookupError(f"The store holds no weights of version {version}.")
-        return version, self._buckets[version]
+        return version, self._buckets[version], self._probes[version]
 
     def _free(self) -> None:
         for version in list(self._buckets):
             if self._newest is not None and version < self._newest and version not in self._pinned:
-                del self._buckets[version]
+                del self._buckets[version], self._probes[version]
         self._changes.announce()

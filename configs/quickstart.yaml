@@ -1,6 +1,6 @@
 # Tree-GRPO on the sample world, sized for two CPU cores.
 run:
-  steps: 32
+  steps: 24
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -26,11 +26,11 @@ flow:
   groups_per_step: 8
   max_staleness: 1
 learner:
-  lr: 3e-5
+  lr: 3.5e-5
   schedule: linear
   micro_batch_tokens: 384
 warm_start:
   demonstrations: 32
 eval:
-  every: 32
+  every: 24
   splits: [test]

@@ -13,6 +13,13 @@ from raypipe.errors import InputError, RunError
 from raypipe.secrets import redact
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+RecipeSource = Annotated[
+    str, typer.Argument(help="A shipped recipe's name, such as quickstart, or a YAML file.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(help="Settings to change, such as run.steps=20.", metavar="[KEY=VALUE]..."),
+]
 
 
 def new_app(help_text: str | None = None) -> typer.Typer:

@@ -1,25 +1,12 @@
 """Train an agent: `raypipe train`, or `python -m jobs.train`."""
 
-from typing import Annotated
-
-import typer
-
-from jobs.command import AsJson, exit_status, new_app, print_result
+from jobs.command import AsJson, Overrides, RecipeSource, exit_status, new_app, print_result
 
 app = new_app()
 
 
 @app.command()
-def train(
-    recipe: Annotated[
-        str, typer.Argument(help="A shipped recipe's name, such as quickstart, or a YAML file.")
-    ],
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(help="Settings to change, such as run.steps=20.", metavar="[KEY=VALUE]..."),
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
+def train(recipe: RecipeSource, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Train an agent by reinforcement learning."""
     with exit_status():
         # Imported late, so that --help and a misspelt key are answered at once.

@@ -14,10 +14,17 @@ def fetch_model(name: str) -> Path:
     """The model's folder. The hub is asked only if no whole copy is at hand."""
     folder = expand(name)
     if not folder.is_dir():
-        folder = _cached(name) or _download(name)
+        folder = _cached(name) or _download(name, _NEEDED)
     if not _is_whole(folder):
         raise InputError(f"The model {name} lacks config.json or safetensors weights.")
     return folder.absolute()
+
+
+def fetch_config(name: str) -> Path:
+    """A folder with the model's config.json, which may lack its weights."""
+    if expand(name).is_dir():
+        return fetch_model(name)
+    return _cached(name) or _download(name, ["config.json"])
 
 
 def _is_whole(folder: Path) -> bool:
@@ -34,9 +41,9 @@ def _cached(name: str) -> Path | None:
     return folder if _is_whole(folder) else None
 
 
-def _download(name: str) -> Path:
+def _download(name: str, files: list[str]) -> Path:
     try:
-        return Path(snapshot_download(name, allow_patterns=_NEEDED))
+        return Path(snapshot_download(name, allow_patterns=files))
     except Exception as error:  # The hub's errors share no base class with those of its HTTP client.
         cause = str(error).strip().partition("\n")[0]
         raise InputError(

@@ -1,4 +1,4 @@
-"""Loading causal language models, and what their architectures allow."""
+"""Loading causal language models, and refusing those that would be run wrongly."""
 
 from typing import Any
 
@@ -6,9 +6,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
+from raypipe.architectures import has_only_attention
 from raypipe.config.recipe import ModelConfig
 from raypipe.errors import InputError
-from raypipe.hub import fetch_model
+from raypipe.hub import fetch_config, fetch_model
 
 # The engine and the learner apply the output layer themselves, and would miss these.
 _LOGIT_SETTINGS = ("final_logit_softcapping", "attn_logit_softcapping", "logit_scale", "logits_scaling")
@@ -32,28 +33,40 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def load_model(config: ModelConfig) -> PreTrainedModel:
-    device = pick_device(config.device)
-    dtype = pick_dtype(config.precision, device)
-    model: Any = AutoModelForCausalLM.from_pretrained(fetch_model(config.name), dtype=dtype)
-    return model.to(device).eval()
+    """Left on the CPU, so that a sharded learner never has all of it on one GPU.
+
+    The parameters that require a gradient are the ones that are trained and published.
+    """
+    dtype = pick_dtype(config.precision, pick_device(config.device))
+    model = AutoModelForCausalLM.from_pretrained(fetch_model(config.name), dtype=dtype)
+    return _adapted(model, config)
 
 
-def has_only_attention(model_class: type[PreTrainedModel], config: Any) -> bool:
-    """False if some layer mixes tokens in a way that no attention mask controls."""
-    layers = set(getattr(config, "layer_types", None) or ())
-    return not model_class._is_stateful and layers <= {"full_attention", "sliding_attention"}
+def load_outline(config: ModelConfig) -> PreTrainedModel:
+    """The names and shapes of `load_model`'s parameters, with no memory behind them."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(fetch_config(config.name)))
+        return _adapted(model, config)
+
+
+def _adapted(model: Any, config: ModelConfig) -> PreTrainedModel:
+    if config.lora:
+        from raypipe.lora import add_adapter  # peft takes a while to import.
+
+        add_adapter(model, config.lora)
+    return model.eval()
 
 
 def check_model(name: str, context_tokens: int) -> None:
     """Refuse, without loading its weights, a model that would be run wrongly or not at all."""
     try:
-        config = AutoConfig.from_pretrained(fetch_model(name))
+        config = AutoConfig.from_pretrained(fetch_config(name))
         model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     except (KeyError, ValueError, OSError) as error:
         raise InputError(f"{name} is not a causal language model that transformers knows: {error}") from None
     is_plain = model_class._supports_attention_backend and model_class._supports_sdpa
     if not (is_plain and has_only_attention(model_class, config)):
-        raise InputError(f"The torch engine cannot run {name}: it needs plain attention in every layer.")
+        raise InputError(f"{name} is not supported: it needs plain attention in every layer.")
     for setting in _LOGIT_SETTINGS:
         if getattr(config, setting, None) not in (None, 1):
             raise InputError(f"{name} sets {setting}, which is not supported. Try a Llama or Qwen model.")

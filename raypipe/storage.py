@@ -4,6 +4,8 @@ import codecs
 import gzip
 import io
 import os
+import secrets
+import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -72,6 +74,12 @@ def open_text(location: str) -> Iterator[IO[str]]:
             raise InputError(f"{location} is a damaged gzip file: {error}") from None
 
 
+def text_bytes(location: str) -> int:
+    """Roughly, for a gzipped or a Parquet file, which take about a third of their text."""
+    with open_bytes(location) as raw:
+        return raw.size() * (3 if raw.read_at(4, 0).startswith((b"\x1f\x8b", b"PAR1")) else 1)
+
+
 def read_text(location: str) -> str:
     with open_text(location) as text:
         return text.read()
@@ -109,6 +117,16 @@ class Folder:
     def read(self, name: str) -> bytes:
         with self._filesystem.open_input_stream(f"{self._path}/{name}", compression=None) as stream:
             return stream.read()
+
+    def try_writing(self) -> None:
+        """Raises what a write would, and leaves nothing behind."""
+        if self.local_path is None:
+            name = f".trial-{secrets.token_hex(4)}"
+            self.write(name, b"")
+            self._filesystem.delete_file(f"{self._path}/{name}")
+            return
+        nearest = next(path for path in (self.local_path, *self.local_path.parents) if path.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
 
     def write(self, name: str, content: bytes) -> None:
         """Readers see the old file or the new, never a part: an upload is atomic, and so is a rename."""

@@ -35,7 +35,7 @@ def vectors(real_data):
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    from tests.tiny import save_tiny_model
+    from tests.tiny_folder import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("model"))
 

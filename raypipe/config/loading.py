@@ -20,7 +20,10 @@ _MAX_RECIPE_BYTES = 1 << 20
 
 
 def shipped_recipes() -> list[str]:
-    return sorted(path.stem for path in _SHIPPED.glob("*.yaml"))
+    """A file whose name starts with _ is only a part of others."""
+    return sorted(
+        path.relative_to(_SHIPPED).with_suffix("").as_posix() for path in _SHIPPED.rglob("[!_]*.yaml")
+    )
 
 
 def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
@@ -54,10 +57,11 @@ for _tag in ("int", "float", "timestamp"):
 
 
 def _find(source: str, beside: Path) -> Path:
-    for path in (beside / expand(source), _SHIPPED / f"{source}.yaml"):
+    for path in (beside / expand(source), _SHIPPED / f"{source}.yaml", beside / f"{source}.yaml"):
         if path.is_file():
             return path
-    raise InputError(f"No recipe {source}: give a YAML file, or one of {', '.join(shipped_recipes())}.")
+    nearest = ", ".join(difflib.get_close_matches(source, shipped_recipes(), 4, cutoff=0.5) or ["quickstart"])
+    raise InputError(f"No recipe {source}: give a YAML file, or a shipped name such as {nearest}.")
 
 
 def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
@@ -73,9 +77,11 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
         raise InputError(f"{path}{line} is not valid YAML: {getattr(error, 'problem', error)}") from None
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold sections such as `model:` and `data:`.")
-    if (base := values.pop("extends", None)) is None:
-        return values
-    return _merge(_read(_find(str(base), path.parent), (*extended_by, path.resolve())), values)
+    bases = values.pop("extends", None) or []
+    merged: dict[str, Any] = {}
+    for base in bases if isinstance(bases, list) else [bases]:
+        merged = _merge(merged, _read(_find(str(base), path.parent), (*extended_by, path.resolve())))
+    return _merge(merged, values)
 
 
 def _names_itself(values: dict[str, Any]) -> bool:

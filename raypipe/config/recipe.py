@@ -35,10 +35,16 @@ class RunConfig(Section):
     timeout_s: PositiveFloat = 3600
 
 
+class LoraConfig(Section):
+    rank: int = Field(16, ge=1, le=256)
+    alpha: PositiveInt = 32
+
+
 class ModelConfig(Section):
     name: str = Field(min_length=1)
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
+    lora: LoraConfig | None = None
 
 
 class WorldConfig(Section):
@@ -112,7 +118,10 @@ class AnswerRewardConfig(Section):
 
 class GeneratorConfig(Section):
     workers: PositiveInt = 1
-    engine: Literal["torch"] = "torch"
+    max_workers: PositiveInt | None = None
+    engine: Literal["auto", "torch", "vllm"] = "auto"
+    tensor_parallel: PositiveInt = 1
+    gpu_memory: float = Field(0.85, gt=0, le=1)
     temperature: PositiveFloat = 1.0
     cache_tokens: PositiveInt = 32_768
     batch_tokens: PositiveInt = 1024
@@ -128,16 +137,27 @@ class GeneratorConfig(Section):
             )
         return value
 
+    @model_validator(mode="after")
+    def _can_be_started(self) -> Self:
+        if self.max_workers and self.max_workers < self.workers:
+            raise ValueError("max_workers must be at least workers, which is the minimum")
+        if self.tensor_parallel > 1 and self.engine == "torch":
+            raise ValueError("tensor_parallel above 1 needs the vllm engine")
+        return self
+
 
 class Bm25Config(Section):
     kind: Literal["bm25"] = "bm25"
     top_k: PositiveInt = 3
+    max_workers: PositiveInt = 1
 
 
 class DenseConfig(Section):
     kind: Literal["dense"] = "dense"
     top_k: PositiveInt = 3
+    max_workers: PositiveInt = 1
     encoder: str = "intfloat/e5-base-v2"
+    gpus: NonNegativeInt = 0
 
 
 RetrieverConfig = Bm25Config | DenseConfig
@@ -170,6 +190,16 @@ class LearnerConfig(Section):
     grad_clip: PositiveFloat = 1.0
     micro_batch_tokens: PositiveInt = 4096
     updates_per_step: PositiveInt = 1
+    zero: int = Field(1, ge=1, le=3)
+    offload: Literal["none", "optimizer", "all"] = "none"
+    recompute: bool = False
+    attention: Literal["auto", "flex", "sdpa"] = "auto"
+
+    @model_validator(mode="after")
+    def _can_offload(self) -> Self:
+        if self.offload == "all" and self.zero != 3:
+            raise ValueError("offload=all moves the weights too, which needs learner.zero=3")
+        return self
 
 
 class LossConfig(Section):
@@ -214,6 +244,12 @@ class TrackingConfig(Section):
     experiment: str = Field("raypipe", min_length=1)
 
 
+class ClusterConfig(Section):
+    gpus: PositiveInt | None = None
+    placement_s: PositiveFloat = 1800
+    scale_s: PositiveFloat = 120
+
+
 class Recipe(Section):
     run: RunConfig = RunConfig()
     model: ModelConfig
@@ -232,6 +268,7 @@ class Recipe(Section):
     warm_start: WarmStartConfig | None = None
     eval: EvalConfig = EvalConfig()
     tracking: TrackingConfig = TrackingConfig()
+    cluster: ClusterConfig = ClusterConfig()
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -4,8 +4,15 @@ from collections.abc import AsyncIterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
+from raypipe.engines.probe import Probe
+from raypipe.errors import RunError
+
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from raypipe.text import Codec
+
+NO_WEIGHTS = -1  # The version of an engine that has had no update yet.
 
 
 @dataclass(frozen=True)
@@ -29,11 +36,41 @@ class Completion:
     versions: list[int] = field(default_factory=list)
     finish_reason: str | None = None  # "stop", "eos" or "length"
 
+    def append(self, token: int, logprob: float, version: int, request: Request, codec: "Codec") -> None:
+        self.ids.append(token)
+        self.logprobs.append(logprob)
+        self.versions.append(version)
+        if token in codec.eos_ids:
+            self.finish_reason = "eos"
+        elif request.stop and self._has_stopped(request.stop, codec):
+            self.finish_reason = "stop"
+        elif len(self.ids) == request.max_tokens:
+            self.finish_reason = "length"
+
+    def _has_stopped(self, stops: tuple[str, ...], codec: "Codec") -> bool:
+        # A token is at least a byte, so a stop that has just been completed lies within this tail.
+        tail = codec.decode(self.ids[-max(len(stop.encode()) for stop in stops) :])
+        return any(stop in tail for stop in stops)
+
+
+Buckets = AsyncIterable[Mapping[str, "Tensor"]]
+
 
 class Engine(Protocol):
     version: int
 
     async def generate(self, request: Request) -> Completion: ...
 
-    async def update_weights(self, version: int, buckets: AsyncIterable[Mapping[str, "Tensor"]]) -> None:
-        """Replace every parameter. Requests in flight go on under the new weights alone."""
+    async def update_weights(self, version: int, buckets: Buckets, probe: Probe | None = None) -> None:
+        """Replace every trained parameter. Requests in flight go on under the new weights alone.
+
+        If one is missing, or the engine then disagrees with the probe, it raises, and so does every
+        request until an update succeeds.
+        """
+
+    def close(self) -> None: ...
+
+
+def require_all(missing: set[str], version: int) -> None:
+    if missing:
+        raise RunError(f"Weights {version} lack {len(missing)} parameters, such as {min(missing)}.")

@@ -28,9 +28,9 @@ class SlotModel:
 
     def __init__(self, model: PreTrainedModel, capacity: int) -> None:
         model.set_attn_implementation("raypipe_slots")
+        self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self._model = model.eval().requires_grad_(False)
         self._head: Any = model.get_output_embeddings()
-        self._parameters = dict(model.named_parameters())
         self._capacity = capacity
         self._layers: dict[int, Tensor] = {}
         self._hidden = self._head.weight.new_empty(capacity, self._head.in_features)
@@ -67,6 +67,12 @@ class SlotModel:
     @torch.no_grad()
     def logits_after(self, slots: list[int]) -> Tensor:
         return self._head(self._hidden[slots]).float()
+
+    def score(self, ids: list[int]) -> list[float]:
+        """The log-probability of each token but the first. It overwrites the first slots."""
+        slots = list(range(len(ids) - 1))
+        self.compute([Span(ids[:-1], slots)])
+        return self.logits_after(slots).log_softmax(-1)[slots, ids[1:]].tolist()
 
 
 class _Block:

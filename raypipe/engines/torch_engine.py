@@ -3,19 +3,21 @@
 import asyncio
 import random
 from collections import deque
-from collections.abc import AsyncIterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
-from torch import Tensor
 from transformers import PreTrainedModel
 
-from raypipe.config.recipe import GeneratorConfig
-from raypipe.engines.base import Completion, Request
+from raypipe.engines.base import Buckets, Completion, Request, require_all
 from raypipe.engines.prefix_cache import PrefixCache
+from raypipe.engines.probe import Probe, UpdateCheck
 from raypipe.engines.sampling import sample
 from raypipe.engines.slot_model import SlotModel, Span
 from raypipe.errors import RunError
-from raypipe.text import Codec
+
+if TYPE_CHECKING:  # The GPU tests run where only torch and transformers are installed.
+    from raypipe.config.recipe import GeneratorConfig
+    from raypipe.text import Codec
 
 
 class _Sequence:
@@ -33,7 +35,7 @@ class TorchEngine:
     """Requests join and leave between any two forward passes, and weights change only between them."""
 
     def __init__(
-        self, model: PreTrainedModel, codec: Codec, config: GeneratorConfig, version: int = 0
+        self, model: PreTrainedModel, codec: "Codec", config: "GeneratorConfig", version: int = 0
     ) -> None:
         self.version = version
         self.computed_tokens = 0
@@ -47,6 +49,7 @@ class TorchEngine:
         self._worker = ThreadPoolExecutor(1)  # Keeps the event loop free for tool calls.
         self._loop: asyncio.Task[None] | None = None
         self._broken: BaseException | None = None
+        self._check = UpdateCheck()
 
     async def generate(self, request: Request) -> Completion:
         sequence = _Sequence(request)
@@ -59,19 +62,24 @@ class TorchEngine:
             self._loop = asyncio.create_task(self._serve())
         return await sequence.result
 
-    async def update_weights(self, version: int, buckets: AsyncIterable[Mapping[str, Tensor]]) -> None:
+    async def update_weights(self, version: int, buckets: Buckets, probe: Probe | None = None) -> None:
         async with self._between_passes:
-            self._broken = RunError(f"The engine holds only a part of weights {version}.")
+            self._broken = RunError(f"The engine's update to weights {version} failed.")
             missing = self._model.parameter_names
             async for bucket in buckets:
                 await asyncio.wrap_future(self._worker.submit(self._model.load, bucket))
                 missing -= bucket.keys()
-            if missing:
-                raise RunError(f"Weights {version} lack {len(missing)} parameters, such as {min(missing)}.")
+            require_all(missing, version)
+            if probe:
+                scores = await asyncio.wrap_future(self._worker.submit(self._model.score, probe.ids))
+                self._check.verify(version, probe, scores)
             self._cache = PrefixCache(self._config.cache_tokens)
             for sequence in self._running:
                 sequence.slots = []
             self.version, self._broken = version, None
+
+    def close(self) -> None:
+        self._worker.shutdown(wait=False)
 
     async def _serve(self) -> None:
         while self._waiting or self._running:
@@ -110,27 +118,8 @@ class TorchEngine:
                 [sequence.random.random() for sequence in ready],
             )
             for sequence, token, logprob in zip(ready, tokens, logprobs, strict=True):
-                self._append(sequence, token, logprob)
-
-    def _append(self, sequence: _Sequence, token: int, logprob: float) -> None:
-        completion, request = sequence.completion, sequence.request
-        sequence.tokens.append(token)
-        completion.ids.append(token)
-        completion.logprobs.append(logprob)
-        completion.versions.append(self.version)
-        if token in self._codec.eos_ids:
-            completion.finish_reason = "eos"
-        elif self._has_stopped(completion.ids, request.stop):
-            completion.finish_reason = "stop"
-        elif len(completion.ids) == request.max_tokens:
-            completion.finish_reason = "length"
-
-    def _has_stopped(self, ids: list[int], stops: tuple[str, ...]) -> bool:
-        if not stops:
-            return False
-        # A token is at least a byte, so a stop that has just been completed lies within this tail.
-        tail = self._codec.decode(ids[-max(len(stop.encode()) for stop in stops) :])
-        return any(stop in tail for stop in stops)
+                sequence.tokens.append(token)
+                sequence.completion.append(token, logprob, self.version, sequence.request, self._codec)
 
     def _retire(self) -> None:
         for sequence in self._running:

@@ -37,12 +37,16 @@ class Admission:
     def lease(self, now: float) -> Lease | None:
         entry = next(iter(self.ledger.having(State.PENDING)), None)
         if entry is None:
-            if not self._has_room():
+            if not self._room():
                 return None
             entry = self.ledger.admit()
         entry.state, entry.version, entry.deadline = State.LEASED, self.version, now + self._config.lease_s
         entry.attempt += 1
         return Lease(entry.ticket, entry.attempt, self.version)
+
+    def available(self) -> int:
+        """How many leases could be given now."""
+        return len(self.ledger.having(State.PENDING)) + self._room()
 
     def complete(self, lease: Lease, oldest_version: int, size: int) -> bool:
         """False if the result is not wanted."""
@@ -87,13 +91,13 @@ class Admission:
         self._batch = None
         self.version += 1
 
-    def _has_room(self) -> bool:
+    def _room(self) -> int:
         size, ledger = self._config.groups_per_step, self.ledger
         batches = min(self._config.max_staleness + 1, self._steps - self.version)
-        if ledger.issued >= self._tickets or len(ledger.open) >= batches * size or self._is_hopeless():
-            return False
-        queued = sum(entry.size for entry in ledger.having(State.READY))
-        return queued < self._config.max_queue_bytes or len(ledger.open) < size
+        if sum(entry.size for entry in ledger.having(State.READY)) >= self._config.max_queue_bytes:
+            batches = min(batches, 1)
+        room = min(batches * size - len(ledger.open), self._tickets - ledger.issued)
+        return 0 if self._is_hopeless() else max(0, int(room))
 
     def _is_hopeless(self) -> bool:
         return self._drops_in_a_row >= _FEWEST_DROPS_TO_GIVE_UP

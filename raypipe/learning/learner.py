@@ -12,9 +12,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from raypipe.config.recipe import LearnerConfig, LossConfig, WarmStartConfig
+from raypipe.engines.probe import Probe
 from raypipe.errors import RunError
 from raypipe.learning.loss import Tokens, token_losses
-from raypipe.learning.packing import Pack, Path, pack_paths, share_of_rank, weigh
+from raypipe.learning.packing import Pack, Path, pack_paths, weigh
+from raypipe.learning.reference import Reference
 from raypipe.learning.scorer import Scorer
 from raypipe.learning.zero import ZeroOptimizer
 from raypipe.tree import Group, Node
@@ -37,18 +39,25 @@ class Learner:
         loss: LossConfig,
         temperature: float,
         reference: PreTrainedModel | None = None,
+        device: str = "cpu",
     ) -> None:
-        if bool(loss.kl) != (reference is not None):
-            raise ValueError("A reference model is needed exactly when loss.kl is above 0.")
+        """`loss.kl` needs a `reference`, unless the model has a LoRA adapter."""
         self._config = config
         self._loss = loss
         self._temperature = temperature
-        self._scorer = Scorer(model)
-        self._reference = None if reference is None else Scorer(reference).requires_grad_(False)
-        self.optimizer = ZeroOptimizer(self._scorer.model, config)
+        self._scorer = Scorer(model, device, config.attention, config.recompute)
+        self._reference = Reference(self._scorer, reference, config) if loss.kl else None
+        self.optimizer = ZeroOptimizer(self._scorer, config)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, parameter.detach()) for name, parameter in self._scorer.model.named_parameters())
+        """The trained tensors, whole, one at a time. Every rank must run through them."""
+        return self.optimizer.weights()
+
+    @torch.no_grad()
+    def probe(self, ids: list[int]) -> Probe:
+        """What an engine should make of these tokens once it holds the present weights."""
+        (pack,) = pack_paths([Path(ids, list(range(1, len(ids))), [], advantage=0.0)], len(ids))
+        return Probe(ids, self.optimizer.forward(pack, 1.0)[0].tolist())
 
     def warm_start(
         self, episodes: Sequence[list[Node]], config: WarmStartConfig, seed: int
@@ -67,7 +76,7 @@ class Learner:
                 yield figures["surprisal"]
         self.optimizer.forget_moments()  # They are on another scale than those of the RL loss.
         if self._reference is not None:
-            self._reference.model.load_state_dict(self._scorer.model.state_dict())
+            self._reference.set(self.weights())
 
     def step(self, groups: Sequence[Group], lr: float) -> dict[str, float]:
         """Train on groups whose advantages are assigned, in one update or several of whole groups."""
@@ -89,14 +98,15 @@ class Learner:
         if is_first:
             return _Update(packs, bool(useful))
         with torch.no_grad():
-            return _Update(packs, bool(useful), [self._scorer(pack, self._temperature)[0] for pack in packs])
+            old = [self.optimizer.forward(pack, self._temperature)[0] for pack in packs]
+        return _Update(packs, bool(useful), old)
 
     def _my_packs(self, paths: Sequence[Path]) -> list[Pack]:
-        packs = pack_paths(paths, self._config.micro_batch_tokens, self._scorer.longest_shared)
-        return share_of_rank(packs, dist.get_rank(), dist.get_world_size())
+        budget, longest_shared = self._config.micro_batch_tokens, self._scorer.longest_shared
+        return pack_paths(paths, budget, longest_shared, dist.get_rank(), dist.get_world_size())
 
     def _update(self, update: _Update, config: LossConfig, temperature: float, lr: float) -> dict[str, float]:
-        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self._scorer.model.device))
+        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self._scorer.device))
         for number, pack in enumerate(update.packs):
             old = update.old_logprobs[number] if update.old_logprobs else None
             with torch.set_grad_enabled(update.has_signal):
@@ -129,8 +139,8 @@ class Learner:
     def _score(self, pack: Pack, old: Tensor | None, config: LossConfig, temperature: float) -> Tokens:
         reference = None
         if config.kl and self._reference is not None:
-            reference = self._reference(pack, temperature)[0]
-        logprobs, entropies = self._scorer(pack, temperature, train_entropy=config.entropy > 0)
+            reference = self._reference.logprobs(pack, temperature)
+        logprobs, entropies = self.optimizer.forward(pack, temperature, config.entropy > 0)
         old = logprobs.detach() if old is None else old
         sampled = [logprob for path in pack.paths for logprob in path.sampler_logprobs]
         advantages = old.new_tensor([path.advantage for path in pack.paths for _ in path.written])

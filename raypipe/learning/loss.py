@@ -1,11 +1,13 @@
 """The loss of each written token: a clipped policy term, corrected for the sampler, with KL and entropy."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from raypipe.config.recipe import LossConfig
+if TYPE_CHECKING:  # The GPU tests run where only torch and transformers are installed.
+    from raypipe.config.recipe import LossConfig
 
 _MAX_LOG_RATIO = 20.0
 _MAX_KL = 10.0
@@ -23,7 +25,7 @@ class Tokens:
     advantages: Tensor
 
 
-def token_losses(tokens: Tokens, config: LossConfig) -> tuple[Tensor, dict[str, Tensor]]:
+def token_losses(tokens: Tokens, config: "LossConfig") -> tuple[Tensor, dict[str, Tensor]]:
     """The losses, and figures to report, all by token."""
     mismatch = _log_ratio(tokens.old_logprobs, tokens.sampler_logprobs).exp()
     importance = mismatch.clamp(max=config.importance_cap)

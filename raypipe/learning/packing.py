@@ -4,6 +4,7 @@ Paths sorted by their tokens are a depth-first walk of their trie. That merges a
 branches of a tree, trees with one prompt, siblings that happened to agree, and the opening of every prompt.
 """
 
+import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -67,37 +68,67 @@ class Pack:
         return self.positions[-1] == len(self.tokens) - 1
 
 
-def pack_paths(paths: Iterable[Path], budget: int, longest_shared: float = float("inf")) -> list[Pack]:
-    """Packs of at most `budget` tokens; where a subtree is cut, its ancestors are repeated.
+_Walk = list[tuple[Path, int]]  # Paths in order, each with how many inputs it shares with the one before.
+
+
+def pack_paths(
+    paths: Iterable[Path], budget: int, longest_shared: float = float("inf"), rank: int = 0, ranks: int = 1
+) -> list[Pack]:
+    """This rank's packs, of at most `budget` tokens. Where a subtree is cut, its ancestors are repeated.
 
     A path is never cut, so one longer than the budget gets a pack of its own.
     So does one longer than `longest_shared`, for which the model must make its own mask.
+    Every rank gets as many packs, weightless ones if need be, and about as many tokens.
     """
-    packs: list[Pack] = []
-    alone: list[Pack] = []
-    trail: list[int] = []  # the places of the last path's tokens in the last pack
+    walk = _walk(paths)
+    passes = -(-len(_cut(walk, budget, longest_shared)) // ranks)
+    if ranks > 1:  # The smallest budget that needs no further pass evens the packs out.
+        budget = bisect.bisect_left(
+            range(budget), True, key=lambda size: len(_cut(walk, size, longest_shared)) <= passes * ranks
+        )
+    mine = sorted(_cut(walk, budget, longest_shared), key=_size, reverse=True)[rank::ranks]
+    filler = [(Path([0, 0], [1], [], advantage=0.0), 0)]
+    return [_lay_out(part) for part in mine + [filler] * (passes - len(mine))]
+
+
+def _walk(paths: Iterable[Path]) -> _Walk:
+    walk: _Walk = []
+    before: list[int] = []
     for path in sorted(paths, key=lambda path: path.tokens[:-1]):
         inputs = path.tokens[:-1]  # The last token predicts nothing.
-        if len(inputs) > longest_shared:
-            alone += pack_paths([path], budget)
-            continue
-        shared = 0
-        while shared < min(len(trail), len(inputs)) and packs[-1].tokens[trail[shared]] == inputs[shared]:
-            shared += 1
-        if not packs or (shared < len(inputs) and len(packs[-1].tokens) + len(inputs) - shared > budget):
-            packs.append(Pack())
-            shared = 0
-        pack = packs[-1]
-        trail[shared:] = range(len(pack.tokens), len(pack.tokens) + len(inputs) - shared)
-        pack.tokens += inputs[shared:]
-        pack.positions += range(shared, len(inputs))
+        parting = (place for place, (a, b) in enumerate(zip(before, inputs, strict=False)) if a != b)
+        walk.append((path, next(parting, len(before))))
+        before = inputs
+    return walk
+
+
+def _cut(walk: _Walk, budget: int, longest_shared: float) -> list[_Walk]:
+    parts: list[_Walk] = []
+    size, is_open = 0, False
+    for path, shared in walk:
+        length = len(path.tokens) - 1
+        can_share = length <= longest_shared
+        if is_open and can_share and (shared == length or size + length - shared <= budget):
+            parts[-1].append((path, shared))
+            size += length - shared
+        else:
+            parts.append([(path, 0)])
+            size, is_open = length, can_share
+    return parts
+
+
+def _size(part: _Walk) -> int:
+    return sum(len(path.tokens) - 1 - shared for path, shared in part)
+
+
+def _lay_out(part: _Walk) -> Pack:
+    pack = Pack()
+    trail: list[int] = []  # the places of the last path's tokens
+    for path, shared in part:
+        new = path.tokens[shared:-1]
+        trail[shared:] = range(len(pack.tokens), len(pack.tokens) + len(new))
+        pack.tokens += new
+        pack.positions += range(shared, shared + len(new))
         pack.paths.append(path)
         pack.sources += [trail[place - 1] for place in path.written]
-    return packs + alone
-
-
-def share_of_rank(packs: list[Pack], rank: int, ranks: int) -> list[Pack]:
-    """This rank's packs, padded with weightless ones so that every rank makes as many passes."""
-    mine = sorted(packs, key=lambda pack: -len(pack.tokens))[rank::ranks]
-    filler = pack_paths([Path([0, 0], [1], [], advantage=0.0)], budget=1)
-    return mine + filler * (-(-len(packs) // ranks) - len(mine))
+    return pack

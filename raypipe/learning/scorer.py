@@ -1,69 +1,111 @@
 """The log-probabilities of a pack's written tokens, through transformers' own model."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _triton
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
+from raypipe.architectures import has_only_attention, head_width
 from raypipe.learning.packing import Pack
-from raypipe.models import has_only_attention
+from raypipe.learning.tree_masks import BLOCK, block_mask, dense_mask
 
 _LOGITS_A_CHUNK = 1 << 23
+_LOGITS_A_CHUNK_ON_A_GPU = 1 << 27
 # On a CPU, plain attention trains faster than the fused kernel, and up to here its memory is small.
 _LONGEST_EAGER = 512
+_NARROWEST_FLEX_HEAD = 16
+# The check compares shapes, and ZeRO-3 empties a weight between its uses.
+_recomputed = partial(checkpoint, use_reentrant=False, determinism_check="none")
 
 
 class Scorer(nn.Module):
-    def __init__(self, model: PreTrainedModel) -> None:
+    """It computes on `device`, but leaves moving the weights there to whoever shards them."""
+
+    def __init__(
+        self, model: PreTrainedModel, device: str = "cpu", attention: str = "auto", recompute: bool = False
+    ) -> None:
         super().__init__()
         self.model = model.eval()  # Dropout stays off.
+        self.device = device
+        self._head = _Head(model.get_output_embeddings())
+        self._uses_flex = attention == "flex" or (attention == "auto" and _can_flex(model, device))
         self._fused_attention = "sdpa" if model._supports_sdpa else "eager"
         window = getattr(model.config, "sliding_window", None) or float("inf")
         # The longest path that the tree mask serves exactly.
         self.longest_shared = window if has_only_attention(type(model), model.config) else 0
+        # transformers' own switch works only in training mode, which would turn dropout on.
+        for layer in model.modules() if recompute else ():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = partial(_recomputed, layer.forward)
 
     def train(self, mode: bool = True) -> "Scorer":
         return self
 
     def forward(self, pack: Pack, temperature: float, train_entropy: bool = False) -> tuple[Tensor, Tensor]:
         """A log-probability and an entropy for each written token of each path."""
-        device = self.model.device
-        is_small = device.type == "cpu" and len(pack.tokens) <= _LONGEST_EAGER
-        self.model.set_attn_implementation("eager" if is_small else self._fused_attention)
-        hidden = self.model.base_model(
-            input_ids=torch.tensor([pack.tokens], device=device),
-            position_ids=torch.tensor([pack.positions], device=device),
-            attention_mask=None if pack.is_chain() else self._tree_mask(pack),
+        # Only places that predict a written token reach the output layer, and each only once.
+        places, rows = self._tensor(pack.sources).unique(return_inverse=True)
+        states = self._hidden_states(pack)[places]
+        return self._head(states, rows, self._tensor(pack.labels()), temperature, train_entropy)
+
+    def _hidden_states(self, pack: Pack) -> Tensor:
+        size, spare = len(pack.tokens), 0
+        attention = "eager" if self.device == "cpu" and size <= _LONGEST_EAGER else self._fused_attention
+        mask: Any = None
+        if self._uses_flex and not pack.is_chain():
+            attention, spare = "flex_attention", -size % BLOCK  # Each spare token attends to itself alone.
+            mask = block_mask(self._tensor([*pack.subtree_ends(), *range(size + 1, size + spare + 1)]))
+        elif not pack.is_chain():
+            mask = dense_mask(self._tensor(pack.subtree_ends()), self.model.dtype)
+        self.model.set_attn_implementation(attention)
+        return self.model.base_model(
+            input_ids=self._tensor(pack.tokens + [0] * spare)[None],
+            position_ids=self._tensor(pack.positions + [0] * spare)[None],
+            attention_mask=mask,
             use_cache=False,
         ).last_hidden_state[0]
 
-        # Only places that predict a written token reach the output layer: each once, a chunk at a time.
-        places, rows = torch.tensor(pack.sources, device=device).unique(return_inverse=True)
-        labels = torch.tensor(pack.labels(), device=device)
-        logprobs, entropies = torch.zeros(len(rows), device=device), torch.zeros(len(rows), device=device)
-        head: Any = self.model.get_output_embeddings()
-        size = max(1, _LOGITS_A_CHUNK // head.out_features)
-        for number, states in enumerate(hidden[places].split(size)):
+    def _tensor(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, device=self.device)
+
+
+def _can_flex(model: PreTrainedModel, device: str) -> bool:
+    is_wide = model._supports_flex_attn and head_width(model.config) >= _NARROWEST_FLEX_HEAD
+    return device == "cuda" and is_wide and _triton.has_triton()
+
+
+class _Head(nn.Module):
+    """The output layer, a chunk at a time, so that no pack's logits are ever whole.
+
+    The chunks are within one call: ZeRO-3 gathers weights at each, and ranks have unequal numbers of chunks.
+    """
+
+    def __init__(self, linear: Any) -> None:
+        super().__init__()
+        self.weight, self.bias, self._vocabulary = linear.weight, linear.bias, linear.out_features
+
+    def forward(
+        self, states: Tensor, rows: Tensor, labels: Tensor, temperature: float, train_entropy: bool
+    ) -> tuple[Tensor, Tensor]:
+        logprobs, entropies = (torch.zeros(len(rows), device=rows.device) for _ in range(2))
+        size = max(1, (_LOGITS_A_CHUNK_ON_A_GPU if states.is_cuda else _LOGITS_A_CHUNK) // self._vocabulary)
+        for number, chunk in enumerate(states.split(size)):
             (inside,) = torch.where(rows // size == number)
-            arguments = (head, states, rows[inside] % size, labels[inside], temperature, train_entropy)
-            logprobs[inside], entropies[inside] = checkpoint(_score_chunk, *arguments, use_reentrant=False)
+            arguments = (chunk, rows[inside] % size, labels[inside], temperature, train_entropy)
+            logprobs[inside], entropies[inside] = _recomputed(self._score, *arguments)
         return logprobs, entropies
 
-    def _tree_mask(self, pack: Pack) -> Tensor:
-        ends = torch.tensor(pack.subtree_ends(), device=self.model.device)
-        keys = torch.arange(len(ends), device=ends.device)
-        hidden = (keys > keys[:, None]) | (keys[:, None] >= ends)
-        dtype = self.model.dtype
-        return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)[None, None]
-
-
-def _score_chunk(
-    head: nn.Module, states: Tensor, rows: Tensor, labels: Tensor, temperature: float, train_entropy: bool
-) -> tuple[Tensor, Tensor]:
-    logprobs = torch.log_softmax(head(states).float() / temperature, dim=-1)
-    chosen = logprobs[rows, labels]
-    if not train_entropy:
-        logprobs = logprobs.detach()
-    return chosen, -(logprobs.exp() * logprobs).sum(-1)[rows]
+    def _score(
+        self, states: Tensor, rows: Tensor, labels: Tensor, temperature: float, train_entropy: bool
+    ) -> tuple[Tensor, Tensor]:
+        logits = nn.functional.linear(states, self.weight, self.bias)
+        logprobs = torch.log_softmax(logits.float() / temperature, dim=-1)
+        chosen = logprobs[rows, labels]
+        if not train_entropy:
+            logprobs = logprobs.detach()
+        return chosen, -(logprobs.exp() * logprobs).sum(-1)[rows]

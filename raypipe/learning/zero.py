@@ -1,4 +1,7 @@
-"""DeepSpeed's ZeRO optimiser, behind the few calls that the learner needs."""
+"""DeepSpeed's ZeRO, behind the few calls that the learner needs.
+
+Everything here spans the ranks of torch's default process group: each must make the same calls, in order.
+"""
 
 import math
 import os
@@ -11,48 +14,31 @@ from torch import Tensor, nn
 
 from raypipe.config.recipe import LearnerConfig
 from raypipe.errors import InputError
+from raypipe.learning.packing import Path, pack_paths
+from raypipe.learning.scorer import Scorer
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _BUCKET_ELEMENTS = 50_000_000
 
 
 class ZeroOptimizer:
-    """AdamW over fp32 master weights, sharded over the ranks of torch's default process group.
+    """AdamW over fp32 master copies of the parameters that require a gradient."""
 
-    Every rank must make the same calls, in the same order.
-    """
-
-    def __init__(self, module: nn.Module, config: LearnerConfig) -> None:
-        first = next(module.parameters())
-        is_bf16 = first.dtype == torch.bfloat16
-        os.environ["DS_ACCELERATOR"] = first.device.type  # Read on import; DeepSpeed would otherwise guess.
-        os.environ.setdefault("LOCAL_RANK", "0")
-        import deepspeed
-
-        # This optional extension is compiled at start-up, which takes a minute and needs a compiler.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        self._fragments = deepspeed.utils
-        self._parameters = dict(module.named_parameters())
-        self._adam = torch.optim.AdamW(module.parameters(), weight_decay=config.weight_decay, fused=True)
-        buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-        self.engine: Any = deepspeed.initialize(
-            model=module,
-            optimizer=self._adam,
-            config={
-                "train_micro_batch_size_per_gpu": 1,
-                "managed_gradient_accumulation": False,
-                "gradient_clipping": config.grad_clip,
-                "bf16": {"enabled": is_bf16, "immediate_grad_update": True},
-                "data_types": {"grad_accum_dtype": "fp32"},
-                "zero_optimization": {"stage": 1, "reduce_bucket_size": _BUCKET_ELEMENTS},
-                "steps_per_print": 2**62,
-            },
-        )[0]
-        if is_bf16 and dist.get_world_size() == 1:
+    def __init__(self, scorer: Scorer, config: LearnerConfig) -> None:
+        self._device = scorer.device
+        self._parameters = {name: p for name, p in scorer.model.named_parameters() if p.requires_grad}
+        self._shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
+        self._adam = torch.optim.AdamW(
+            self._parameters.values(), weight_decay=config.weight_decay, fused=True
+        )
+        self.engine = _initialize(scorer, config, self._adam)
+        self._fragments = _deepspeed(self._device).utils
+        if dist.get_world_size() == 1 and type(self.engine.optimizer).__name__ == "BF16_Optimizer":
             self.engine.enable_backward_allreduce = False  # It would only copy the whole gradient and back.
-        # DeepSpeed casts buffers too, and rotary frequencies in bf16 are not the sampler's.
-        for name, buffer in module.named_buffers():
-            buffer.data = buffers[name]
+
+    def forward(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        """The scorer's."""
+        return self.engine(*arguments)
 
     def backward(self, loss: Tensor) -> None:
         """Add to the gradient, which is the sum over all calls on all ranks."""
@@ -63,7 +49,8 @@ class ZeroOptimizer:
         for group in self._adam.param_groups:
             group["lr"] = lr
         self.engine.step()
-        norm = float(self.engine.get_global_grad_norm())
+        # Stage 3 keeps the norm of the step before when it skips one.
+        norm = float(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.inf
         return norm if math.isfinite(norm) else None
 
     def forget_moments(self) -> None:
@@ -71,9 +58,15 @@ class ZeroOptimizer:
             for value in state.values():
                 value.zero_()
 
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self._parameters.items():
+            with _gathered(parameter):
+                whole = parameter.detach().clone() if _is_sharded(parameter) else parameter.detach()
+            yield name, whole
+
     def state(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors, one at a time, that owe nothing to the number of ranks."""
-        updates = max((int(state["step"]) for state in self._adam.state.values()), default=0)
+        """Whole tensors, one at a time, that owe nothing to the stage or the number of ranks."""
+        updates = max((int(state["step"]) for state in self._adam.state.values() if state), default=0)
         yield "updates", torch.tensor(updates)
         for name, parameter in self._parameters.items():
             yield f"weights/{name}", self._fragments.safe_get_full_fp32_param(parameter)
@@ -82,7 +75,8 @@ class ZeroOptimizer:
 
     def load_state(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         # DeepSpeed creates the moments at the first update, so make one that changes no weight.
-        self.backward(sum((parameter.sum() * 0 for parameter in self._parameters.values()), torch.zeros(())))
+        (pack,) = pack_paths([Path([0, 0], [1], [], advantage=0.0)], budget=1)
+        self.backward(self.forward(pack, 1.0)[0].sum() * 0)
         self.step(lr=0.0)
         self.forget_moments()
         missing = set(self._parameters)
@@ -92,15 +86,81 @@ class ZeroOptimizer:
                 for state in self._adam.state.values():
                     state["step"].fill_(value.item())
                 continue
-            parameter = self._parameters.get(name)
-            if parameter is None or parameter.shape != value.shape:
+            if self._shapes.get(name) != value.shape:
                 raise InputError(f"The checkpoint is of another model: {name} does not fit.")
-            value = value.to(parameter.device)
+            parameter, value = self._parameters[name], value.to(self._device)
             if kind == "weights":
                 self._fragments.safe_set_full_fp32_param(parameter, value)
-                parameter.data.copy_(value)
+                overwrite(parameter, value)
                 missing.remove(name)
             else:
                 self._fragments.safe_set_full_optimizer_state(parameter, value, kind)
         if missing:
             raise InputError(f"The checkpoint is of another model: it lacks {min(missing)}.")
+
+
+def place_frozen(scorer: Scorer, config: LearnerConfig) -> None:
+    """Put a model that is never trained on its device: at stage 3, only this rank's share of it."""
+    if config.zero == 3:
+        _initialize(scorer, config, None)
+    else:
+        scorer.to(scorer.device)
+
+
+def overwrite(parameter: nn.Parameter, value: Tensor) -> None:
+    with _gathered(parameter, is_changed=True):
+        parameter.data.copy_(value)
+
+
+def _is_sharded(parameter: nn.Parameter) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def _gathered(parameter: nn.Parameter, is_changed: bool = False) -> Any:
+    from deepspeed.runtime.zero import GatheredParameters
+
+    return GatheredParameters([parameter], 0 if is_changed else None, enabled=_is_sharded(parameter))
+
+
+def _deepspeed(device: str) -> Any:
+    os.environ["DS_ACCELERATOR"] = device  # Read on import; DeepSpeed would otherwise guess.
+    os.environ.setdefault("LOCAL_RANK", "0")
+    import deepspeed
+
+    # This optional extension is compiled at start-up, which takes a minute and needs a compiler.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def _initialize(scorer: Scorer, config: LearnerConfig, adam: torch.optim.Optimizer | None) -> Any:
+    deepspeed, settings = _deepspeed(scorer.device), _settings(config, scorer.model.dtype, adam is not None)
+    buffers = {name: buffer.clone() for name, buffer in scorer.named_buffers()}
+    if config.zero == 3:  # Each tensor goes to the device and is sharded before the next.
+        deepspeed.zero.Init(module=scorer, config_dict_or_path=settings)
+    engine = deepspeed.initialize(model=scorer, optimizer=adam, config=settings)[0]
+    # DeepSpeed casts buffers too, and rotary frequencies in bf16 are not the sampler's.
+    for name, buffer in scorer.named_buffers():
+        buffer.data = buffers[name].to(scorer.device)
+    return engine
+
+
+def _settings(config: LearnerConfig, dtype: torch.dtype, is_trained: bool) -> dict[str, Any]:
+    zero: dict[str, Any] = {
+        "stage": config.zero,
+        "reduce_bucket_size": _BUCKET_ELEMENTS,
+        "overlap_comm": False,
+    }
+    if config.offload != "none" and is_trained:
+        zero["offload_optimizer"] = {"device": "cpu"}
+    if config.offload == "all":
+        zero["offload_param"] = {"device": "cpu"}
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": config.grad_clip,
+        "bf16": {"enabled": dtype == torch.bfloat16, "immediate_grad_update": True},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW serves a CPU too, with no compiler.
+        "steps_per_print": 2**62,
+    }

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from transformers import AutoModel, AutoTokenizer
 
+from raypipe.errors import InputError
 from raypipe.hub import fetch_model
 
 _MAX_TOKENS = 256
@@ -18,12 +19,13 @@ _SORTED_TOGETHER = 4096
 
 
 class Encoder:
-    """The mean of the last hidden states, at unit length. It runs on the CPU."""
+    """The mean of the last hidden states, at unit length. On a GPU it computes in fp16."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, device: str = "cpu") -> None:
         folder = fetch_model(name)
         self._tokenizer: Any = AutoTokenizer.from_pretrained(folder)
-        self._model = AutoModel.from_pretrained(folder, dtype=torch.float32).eval()
+        dtype = torch.float32 if device == "cpu" else torch.float16
+        self._model: Any = AutoModel.from_pretrained(folder, dtype=dtype).to(device).eval()
         self.width: int = self._model.config.hidden_size
 
     @torch.no_grad()
@@ -38,15 +40,22 @@ class Encoder:
                 truncation=True,
                 max_length=_MAX_TOKENS,
                 return_tensors="pt",
-            )
-            states = self._model(**inputs).last_hidden_state * inputs["attention_mask"][..., None]
-            vectors[rows] = torch.nn.functional.normalize(states.sum(1), dim=-1).numpy()
+            ).to(self._model.device)
+            states = self._model(**inputs).last_hidden_state.float() * inputs["attention_mask"][..., None]
+            vectors[rows] = torch.nn.functional.normalize(states.sum(1), dim=-1).cpu().numpy()
         return vectors
 
 
 class DenseRanker:
-    def __init__(self, encoder: str) -> None:
-        self._encoder = Encoder(encoder)
+    """With GPUs, the vectors are sharded over them in fp16. The stored index is the same."""
+
+    def __init__(self, encoder: str, gpus: int = 0) -> None:
+        if gpus and (seen := faiss.get_num_gpus()) < gpus:
+            raise InputError(
+                f"retriever.gpus is {gpus}, but FAISS sees {seen}. "
+                "Run `make setup-gpu`, which swaps faiss-cpu for faiss-gpu, or set retriever.gpus=0."
+            )
+        self._encoder, self._gpus = Encoder(encoder, "cuda" if gpus else "cpu"), gpus
 
     def build(self, texts: Iterable[str], folder: Path) -> None:
         index = faiss.IndexFlatIP(self._encoder.width)
@@ -57,6 +66,10 @@ class DenseRanker:
 
     def load(self, folder: Path) -> None:
         self._index = faiss.read_index(str(folder / "vectors.faiss"))
+        if self._gpus:
+            options = faiss.GpuMultipleClonerOptions()
+            options.shard = options.useFloat16 = True
+            self._index = faiss.index_cpu_to_all_gpus(self._index, options, self._gpus)
 
     def rank(self, queries: Sequence[str], k: int) -> list[list[tuple[int, float]]]:
         scores, rows = self._index.search(self._encoder.encode([f"query: {query}" for query in queries]), k)

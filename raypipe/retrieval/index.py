@@ -81,7 +81,7 @@ def make_ranker(config: RetrieverConfig) -> Ranker:
     if isinstance(config, DenseConfig):
         from raypipe.retrieval.dense import DenseRanker
 
-        return DenseRanker(config.encoder)
+        return DenseRanker(config.encoder, config.gpus)
     from raypipe.retrieval.bm25 import Bm25Ranker
 
     return Bm25Ranker()

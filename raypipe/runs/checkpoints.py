@@ -39,7 +39,8 @@ class Checkpoint:
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         for name in self.checksums:
             if name.endswith(".safetensors"):
-                yield from safetensors.torch.load(self.read(name)).items()
+                # Sorted, since ranks must go through them together and each gets them in another order.
+                yield from sorted(safetensors.torch.load(self.read(name)).items())
 
 
 def save_checkpoint(

@@ -69,6 +69,16 @@ class RunDirectory:
         except OSError as error:
             raise InputError(redact(f"Cannot write to run.dir {self.folder.location}: {error}")) from None
 
+    def check_shared(self) -> None:
+        """For a role on another node, whose writes would otherwise land on that node's own disk."""
+        if "config.yaml" not in self.folder.names():
+            raise InputError(
+                redact(
+                    f"The learner's node cannot see run.dir {self.folder.location}. "
+                    "Use a URI, or storage that every node has mounted at the same path."
+                )
+            )
+
     def write_tokenizer(self, tokenizer: Any) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             tokenizer.save_pretrained(scratch)

@@ -12,9 +12,11 @@ from raypipe.data.splits import load_splits
 from raypipe.data.world import generate_world
 from raypipe.envs.demonstrations import Script, read_scripts
 from raypipe.errors import InputError
-from raypipe.hub import fetch_model
+from raypipe.hub import fetch_config, fetch_model
 from raypipe.runs.directory import RunDirectory, new_location
-from raypipe.storage import absolute, expand
+from raypipe.runs.layout import check_installed, lay_out, this_machine
+from raypipe.runs.submitted import check_lasting, on_any_node
+from raypipe.storage import expand
 
 _CORPUS_ROWS_CHECKED = 100_000  # The rest are checked as the index is built.
 
@@ -38,16 +40,27 @@ class Inputs:
             write_dataset(generate_world(self.recipe.data.world), self.directory.folder / "world")
 
 
-def load_inputs(recipe: Recipe) -> Inputs:
-    """Writes nothing. The checks that need torch come last, so that a slip in a path is reported at once."""
-    directory = RunDirectory(new_location(recipe.run))
+def load_data(recipe: Recipe) -> tuple[dict[str, list[Problem]], list[Script]]:
     splits = load_splits(recipe.data)
     if recipe.data.corpus:
         deque(itertools.islice(read_corpus(recipe.data.corpus), _CORPUS_ROWS_CHECKED), maxlen=0)
     elif recipe.data.train:
         raise InputError("data.train needs a corpus to search. Set data.corpus too.")
-    corpus = absolute(recipe.data.corpus or (directory.folder / "world/corpus.jsonl").location)
-    scripts = _scripts(recipe, splits["train"])
+    return splits, _scripts(recipe, splits["train"])
+
+
+def load_inputs(recipe: Recipe, is_local: bool) -> Inputs:
+    """Writes nothing. The quickest checks come first, and downloading weights last."""
+    check_lasting(recipe)
+    directory = RunDirectory(new_location(recipe.run))
+    splits, scripts = load_data(recipe)
+    fetch_config(recipe.model.name)
+
+    from raypipe.models import check_model
+
+    check_model(recipe.model.name, recipe.env.max_context_tokens)
+    check_installed(lay_out(recipe, this_machine(), can_grow=not is_local))
+    corpus = on_any_node(recipe.data.corpus or (directory.folder / "world/corpus.jsonl").location)
     held_out: dict[str, list[Problem]] = {
         split: _at_most(splits[split], recipe.eval.limit) for split in recipe.eval.splits if splits[split]
     }
@@ -55,24 +68,20 @@ def load_inputs(recipe: Recipe) -> Inputs:
     values = recipe.model_dump()
     values["run"]["dir"] = directory.folder.location
     for split in ("train", "validation", "test"):
-        values["data"][split] = [absolute(file) for file in values["data"][split]]
+        values["data"][split] = [on_any_node(file) for file in values["data"][split]]
     if recipe.data.corpus:
         values["data"]["corpus"] = corpus
     if recipe.warm_start and recipe.warm_start.file:
-        values["warm_start"]["file"] = absolute(recipe.warm_start.file)
+        values["warm_start"]["file"] = on_any_node(recipe.warm_start.file)
     values["model"]["name"] = _fetched(recipe.model.name)
     if isinstance(recipe.retriever, DenseConfig):
         values["retriever"]["encoder"] = _fetched(recipe.retriever.encoder)
-
-    from raypipe.models import check_model
-
-    check_model(recipe.model.name, recipe.env.max_context_tokens)
     return Inputs(Recipe.model_validate(values), directory, splits["train"], held_out, scripts, corpus)
 
 
 def _fetched(model: str) -> str:
-    folder = fetch_model(model)
-    return str(folder) if expand(model).is_dir() else model
+    fetch_model(model)
+    return on_any_node(model) if expand(model).is_dir() else model
 
 
 def _at_most(problems: list[Problem], limit: int | None) -> list[Problem]:

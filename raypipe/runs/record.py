@@ -31,6 +31,7 @@ class RunRecord:
             "dropped": {},
             "dir": redact(directory.folder.location),
             "mlflow": {"uri": redact(tracker.uri), "run_id": tracker.run_id},
+            "ray_name": f"raypipe-{tracker.run_id:.8}",  # of its actors, and in Prometheus
         }
         self._save()
 

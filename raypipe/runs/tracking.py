@@ -4,52 +4,85 @@ import logging
 import os
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from raypipe.config.recipe import Recipe
+from raypipe.config.recipe import Recipe, TrackingConfig
 from raypipe.errors import InputError
 from raypipe.runs.directory import public_values
 from raypipe.secrets import redact
-from raypipe.storage import home
+from raypipe.storage import Folder, home
 
 _log = logging.getLogger(__name__)
+
+
+def chosen_uri(config: TrackingConfig) -> str | None:
+    return config.uri or os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+def check_store(config: TrackingConfig) -> str:
+    """Says where runs would be tracked. A store that does not exist yet is not created."""
+    uri = chosen_uri(config) or _local_uri()
+    with _explained(uri):
+        if uri.startswith("sqlite:///") and not (file := Path(uri.removeprefix("sqlite:///"))).exists():
+            Folder(str(file.parent)).try_writing()
+            return f"{uri} can be created"
+        _find_experiment(_client(uri), config.experiment)
+    return f"{uri} answers"
+
+
+def _local_uri() -> str:
+    return f"sqlite:///{home() / 'mlflow.db'}"
+
+
+def _client(uri: str) -> Any:
+    # MLflow reads these on import. Its own retries would hold up every step for minutes.
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
+    from mlflow import MlflowClient
+
+    return MlflowClient(uri)
+
+
+def _find_experiment(client: Any, name: str) -> str | None:
+    found = client.get_experiment_by_name(name)
+    if found and found.lifecycle_stage == "deleted":
+        raise InputError(f"The MLflow experiment {name} is deleted. Set another tracking.experiment.")
+    return found and found.experiment_id
+
+
+@contextmanager
+def _explained(uri: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # Each kind of store raises errors of its own.
+        raise InputError(redact(f"Cannot use MLflow at {uri}. Check tracking.uri. ({error})")) from None
 
 
 class Tracker:
     """A store that cannot be reached stops a run from starting, but not from going on."""
 
     def __init__(self, recipe: Recipe) -> None:
-        # MLflow reads these on import. Its own retries would hold up every step for minutes.
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
-        os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
-        from mlflow import MlflowClient
-
-        given = recipe.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
-        self.uri = given or f"sqlite:///{home() / 'mlflow.db'}"
+        given, name = chosen_uri(recipe.tracking), recipe.tracking.experiment
+        self.uri = given or _local_uri()
         self.run_id: str | None = None
         self._recipe = recipe
-        try:
+        with _explained(self.uri):
             home().mkdir(parents=True, exist_ok=True)
-            with FileLock(home() / "mlflow.lock"):  # Two runs must not both create the tables.
-                self._client = MlflowClient(self.uri)
-                found = self._client.get_experiment_by_name(recipe.tracking.experiment)
+            with FileLock(
+                home() / "mlflow.lock"
+            ):  # Two runs must not both create the tables or the experiment.
+                self._client = _client(self.uri)
                 artifacts = None if given else (home() / "artifacts").as_uri()
-                self._experiment = (
-                    found.experiment_id
-                    if found
-                    else self._client.create_experiment(recipe.tracking.experiment, artifacts)
+                self._experiment = _find_experiment(self._client, name) or self._client.create_experiment(
+                    name, artifacts
                 )
-        except Exception as error:  # Each kind of store raises errors of its own.
-            raise InputError(
-                redact(f"Cannot use MLflow at {self.uri}. Check tracking.uri. ({error})")
-            ) from None
-        if found and found.lifecycle_stage == "deleted":
-            raise InputError(
-                f"The MLflow experiment {found.name} is deleted. Set another tracking.experiment."
-            )
 
     def start(self) -> None:
         from mlflow.entities import Param

@@ -1,12 +1,14 @@
 import pytest
 import ray
 
+from actors.events import GeneratorLinks
 from actors.generator import Generator
 from actors.judge import Judge
 from actors.queue import Queue
 from actors.weight_transfer import publish
 from actors.weights import WeightStore
 from raypipe.config.loading import load_recipe
+from raypipe.runs.layout import lay_out
 from raypipe.tree import tokens_of
 from raypipe.tree_arrow import from_table
 from tests.scripted import PROBLEM
@@ -22,16 +24,22 @@ def test_a_generator_samples_only_from_published_weights_also_after_a_restart(mo
     """Pitfall 9. No version is the model on disk, which is what a new generator loads first."""
     settings = ["flow.groups_per_step=1", "flow.max_staleness=0", "env.max_action_tokens=4"]
     recipe = load_recipe("quickstart", tiny_overrides(model_folder, "unused", *settings))
-    queue, store = start(Queue, [PROBLEM], recipe.flow, 4, None, 0), start(WeightStore)
+    queue, store = start(Queue, "test", [PROBLEM], recipe.flow, 4, None, 0), start(WeightStore)
     judge, generator = start(Judge, recipe.reward, queue), None
     for version in range(4):
         if version == 2:
             ray.kill(generator)
             with pytest.raises(ray.exceptions.RayActorError):
                 ray.get(generator.run.remote(), timeout=60)
-            ray.get(queue.lease.remote(0, 1.0))  # Outlasts the dead generator's last request for work.
+            ray.get(
+                queue.lease.remote("generator", 0, 0, 1.0)
+            )  # Outlasts the dead generator's last request for work.
         if version in (0, 2):
-            generator = start(Generator, recipe, 1, queue, store, [], [judge])
+            layout = lay_out(recipe, {"CPU": 2}, can_grow=False)
+            generator = start(
+                Generator, "generator", layout, GeneratorLinks("test", queue, store, [], [judge])
+            )
+            ray.get(generator.start.remote(), timeout=200)
             generator.run.remote()
         model = tiny_model(seed=10 + version)
         publish(store, version, ((name, value.detach()) for name, value in model.named_parameters()), 60)

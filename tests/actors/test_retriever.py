@@ -1,23 +1,32 @@
 import asyncio
 import os
 import signal
-from pathlib import Path
+import time
 
 import psutil
 import pytest
+import ray
 from ray import serve
+from ray.util.queue import Queue as Mailbox
 
 from actors.retriever import start_retriever
 from actors.tools import SearchTool
+from raypipe.config.loading import load_recipe
 from raypipe.config.recipe import DenseConfig, ToolsConfig, WorldConfig
 from raypipe.data.files import write_dataset
 from raypipe.data.world import generate_world
 from raypipe.errors import Outage
 from raypipe.retrieval.index import open_index
-from raypipe.storage import Folder
+from raypipe.runs.layout import lay_out
+from raypipe.storage import Folder, home
 
 CONFIG = DenseConfig(encoder="intfloat/e5-small-v2", top_k=2)
 WORLD = generate_world(WorldConfig(people=100, towns=10))
+
+
+def start(name, corpus, events, *settings):
+    layout = lay_out(load_recipe("quickstart", settings), {"CPU": 2}, can_grow=False)
+    return start_retriever(name, corpus, layout, events)
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +34,9 @@ def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     write_dataset(WORLD, Folder(str(folder)))
     corpus = str(folder / "corpus.jsonl")
-    yield start_retriever("test", corpus, CONFIG, folder), open_index(corpus, CONFIG, Path(folder))
+    events = Mailbox(actor_options={"num_cpus": 0})
+    handle = start("test", corpus, events, f"retriever={CONFIG.model_dump_json(exclude_none=True)}")
+    yield handle, open_index(corpus, CONFIG, home() / "indexes")
     serve.delete("test")
 
 
@@ -57,7 +68,7 @@ def test_a_hung_replica_gives_a_retry_and_then_an_outage_but_never_no_results(se
 
     async def scenario():
         impatient, patient = (
-            SearchTool(ToolsConfig(timeout_s=0.5, attempts=attempts)) for attempts in (2, 12)
+            SearchTool("test", ToolsConfig(timeout_s=0.5, attempts=attempts)) for attempts in (2, 12)
         )
         for tool in (impatient, patient):
             await tool.connect(handle)
@@ -72,3 +83,36 @@ def test_a_hung_replica_gives_a_retry_and_then_an_outage_but_never_no_results(se
         return await retried
 
     assert asyncio.run(scenario()) == [hit.passage for hit in index.search(["baker"], 2)[0]]
+
+
+@pytest.mark.slow
+def test_replicas_follow_the_load_and_leave_when_their_run_is_killed(tmp_path):
+    write_dataset(WORLD, Folder(str(tmp_path)))
+    events = Mailbox(actor_options={"num_cpus": 0})
+    handle = start("busy", f"{tmp_path}/corpus.jsonl", events, "retriever.max_workers=2", "cluster.scale_s=4")
+
+    def replicas():
+        application = serve.status().applications.get("busy")
+        return application and sum(
+            sum(each.replica_states.values()) for each in application.deployments.values()
+        )
+
+    def wait_until(count):
+        deadline = time.monotonic() + 180
+        while replicas() != count:
+            assert time.monotonic() < deadline
+            time.sleep(0.3)
+
+    assert replicas() == 1
+    children = psutil.Process().children(recursive=True)
+    (replica,) = [child for child in children if "ServeReplica:busy:" in "".join(child.cmdline())]
+    replica.suspend()  # So that requests pile up, however fast the machine.
+    try:
+        replies = [handle.search.remote("baker") for _ in range(200)]
+        wait_until(2)
+    finally:
+        replica.resume()
+    assert len({reply.result(timeout_s=120)[0].passage for reply in replies}) == 1
+    wait_until(1)
+    ray.kill(events.actor)
+    wait_until(None)

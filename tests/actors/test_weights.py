@@ -27,7 +27,7 @@ def weights(version):
 
 def pull(store, version=None):
     async def collect():
-        _, buckets = await store.buckets.remote(version)
+        _, buckets, _ = await store.buckets.remote(version)
         return {name: value.clone() async for bucket in fetch(buckets, 60) for name, value in bucket.items()}
 
     return asyncio.run(collect())

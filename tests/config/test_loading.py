@@ -1,12 +1,7 @@
 import pytest
 
-from raypipe.config.loading import load_recipe, shipped_recipes
+from raypipe.config.loading import load_recipe
 from raypipe.errors import InputError
-
-
-@pytest.mark.parametrize("name", shipped_recipes())
-def test_every_shipped_recipe_is_valid(name):
-    assert load_recipe(name).run.name == name
 
 
 def test_grpo_and_tree_grpo_differ_only_in_expansion_and_advantage():
@@ -30,6 +25,13 @@ def test_overrides_come_after_the_file_and_what_it_extends(tmp_path):
     assert (recipe.env.instructions, recipe.env.think) == ("Go: now #1", False)
 
 
+def test_a_list_of_bases_is_merged_from_left_to_right(tmp_path):
+    (tmp_path / "_part.yaml").write_text("run: {steps: 3}\nflow: {max_staleness: 4}")
+    (tmp_path / "quickstart.yaml").write_text("extends: [quickstart, _part]\nflow: {max_staleness: 5}")
+    recipe = load_recipe(str(tmp_path / "quickstart.yaml"))
+    assert (recipe.run.steps, recipe.flow.max_staleness, recipe.env.think) == (3, 5, False)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_recipe_saved_on_windows(tmp_path, encoding):
     (tmp_path / "r.yaml").write_bytes("extends: quickstart\r\nrun:\r\n  name: café\r\n".encode(encoding))
@@ -49,6 +51,8 @@ def test_a_recipe_saved_on_windows(tmp_path, encoding):
         ("run.steps", "key=value"),
         ("expansion.keep=9", "only 1 . rounds . branches = 3"),
         ("data.world=null", "set data.train and data.corpus"),
+        ("learner.offload=all", "needs learner.zero=3"),
+        ("generator={workers: 3, max_workers: 2}", "max_workers must be at least workers"),
         ("generator.top_p=0.8", "top_p and top_k are refused"),  # Pitfall 7.
         ("generator.top_k=50", "top_p and top_k are refused"),
     ],

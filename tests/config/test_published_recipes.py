@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from raypipe.config.loading import load_recipe, shipped_recipes
+from raypipe.runs.layout import lay_out
 
 NODES = yaml.safe_load((Path(__file__).parents[2] / "cluster.yaml").read_text())["available_node_types"]
 GPU_BYTES = {"p4de.24xlarge": 80e9, "g6e.12xlarge": 48e9, "g5.12xlarge": 24e9}
@@ -119,5 +120,5 @@ def test_the_lora_recipe_shares_one_gpu_and_reads_the_prepared_files():
     recipe, prepared = load_recipe("lora"), load_recipe("hotpotqa")
     assert recipe.model.lora and recipe.cluster.gpus == 1 and recipe.retriever.kind == "bm25"
     assert (recipe.generator.workers, recipe.learner.workers) == (1, 1)
-    assert recipe.generator.gpu_memory < 0.5
+    assert lay_out(recipe, {"GPU": 1}, can_grow=False).recipe.generator.gpu_memory < 0.5
     assert recipe.data == prepared.data

@@ -14,6 +14,8 @@ import psutil
 import pytest
 from mlflow import MlflowClient
 
+from tests.jobs.faults import plant
+from tests.tiny_folder import save_tiny_model
 from tests.tiny_run import tiny_overrides
 
 RAYPIPE = [sys.executable, "-m", "jobs.cli"]
@@ -154,24 +156,10 @@ def test_an_interrupted_run_leaves_no_process(model_folder, tmp_path, moment, st
     assert "Traceback" not in run.stderr
 
 
-FAULT = """
-import sys
-from importlib.machinery import PathFinder
-
-class Saboteur:
-    def find_spec(self, name, path, target=None):
-        if name == "{module}":
-            spec = PathFinder.find_spec(name, path)
-            load = spec.loader.exec_module
-            def load_and_break(module):
-                load(module)
-                def broken(*arguments, **options):
-                    raise ZeroDivisionError("a deliberate fault")
-                module.{method} = broken
-            spec.loader.exec_module = load_and_break
-            return spec
-
-sys.meta_path.insert(0, Saboteur())
+CRASH = """
+def broken(*arguments, **options):
+    raise ZeroDivisionError("a deliberate fault")
+module.{method} = broken
 """
 
 
@@ -187,8 +175,54 @@ sys.meta_path.insert(0, Saboteur())
     ids=["generator", "learner", "judge", "retriever"],
 )
 def test_a_crash_in_any_role_fails_the_run_with_its_cause(model_folder, tmp_path, module, method):
-    (tmp_path / "sitecustomize.py").write_text(FAULT.format(module=module, method=method))
+    plant(tmp_path, {module: CRASH.format(method=method)})
     run = LocalRun(model_folder, tmp_path, "warm_start=null", "eval.splits=[]", PYTHONPATH=str(tmp_path))
     assert run.end() == (1, "failed", "FAILED")
     assert "ZeroDivisionError: a deliberate fault" in run.stderr
     assert "a deliberate fault" in run.summary["error"]
+
+
+FROZEN = """
+load, loads = module.SlotModel.load, []
+module.SlotModel.load = lambda self, weights: loads or (load(self, weights), loads.append(1))
+"""
+
+
+@pytest.mark.slow
+def test_an_update_that_has_not_taken_effect_stops_the_run(model_folder, tmp_path):
+    plant(tmp_path, {"raypipe.engines.slot_model": FROZEN})
+    settings = ["warm_start=null", "eval.splits=[]", "loss.entropy=0.1", "flow.max_staleness=0"]
+    run = LocalRun(model_folder, tmp_path, *settings, PYTHONPATH=str(tmp_path))
+    assert run.end() == (1, "failed", "FAILED")
+    assert "Weights 1 have not taken effect" in run.stderr
+    assert run.summary["steps"] <= 1
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    ("settings", "most_gap"),
+    [
+        (["learner.workers=2", "learner.zero=3", "learner.recompute=true"], 1e-3),
+        (["model.lora.rank=8", "model.precision=bf16", "learner.lr=0.01"], 0.05),
+    ],
+    ids=["tied embeddings from zero 3", "lora"],
+)
+def test_training_through_vllm_keeps_the_sampler_at_the_learners_weights(tmp_path, settings, most_gap):
+    model = save_tiny_model(tmp_path / "model", hidden_size=128, head_dim=32, initializer_range=0.1)
+    common = [
+        "generator.engine=vllm",
+        "flow.max_staleness=0",
+        "warm_start=null",
+        "eval.limit=4",
+        "loss.kl=0.01",
+    ]
+    run = LocalRun(model, tmp_path, *common, "loss.entropy=0.1", "run.timeout_s=600", *settings)
+    assert run.end() == (0, "finished", "FINISHED"), run.stderr
+    assert "the vllm engine" in run.stderr
+    steps = [json.loads(line) for line in (run.dir / "metrics.jsonl").read_text().splitlines()][1:]
+    gaps = [step["learner/sampler_gap"] for step in steps]
+    print(f"Gaps: {gaps}; KL: {steps[-1]['learner/kl']}")
+    assert len(gaps) == 4
+    assert max(gaps) < min(most_gap, 2 * gaps[0] + 1e-5)
+    assert steps[-1]["learner/kl"] > most_gap  # So the weights did move.
+    assert run.listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}

@@ -69,7 +69,9 @@ def plain_gradient(model, old, reference, groups, loss, temperature=1.0, seen=No
         if loss.average == "token"
         else torch.stack([t.mean() for t in by_path]).mean()
     )
-    names, parameters = zip(*model.named_parameters(), strict=True)
+    names, parameters = zip(
+        *((name, p) for name, p in model.named_parameters() if p.requires_grad), strict=True
+    )
     return dict(zip(names, torch.autograd.grad(total, parameters), strict=True))
 
 

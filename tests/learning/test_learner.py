@@ -149,10 +149,11 @@ def test_with_no_advantage_nothing_moves_but_the_gap_is_still_measured():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_gradient_that_is_not_finite_is_skipped_and_leaves_no_trace(dtype):
+@pytest.mark.parametrize("zero", [1, 2, 3])
+def test_a_gradient_that_is_not_finite_is_skipped_and_leaves_no_trace(dtype, zero):
     bad = groups_of(0)
     bad[0].kept_paths()[0][-1].advantage = math.nan
-    learner, untouched = (learner_of(tiny_model().to(dtype)) for _ in range(2))
+    learner, untouched = (learner_of(tiny_model().to(dtype), zero=zero) for _ in range(2))
     figures = learner.step(bad, lr=0.01)
     assert (figures["nonfinite"], figures["updates"]) == (1, 0)
     for each in (learner, untouched):
@@ -197,3 +198,17 @@ def test_packs_keep_to_their_budget_and_share_every_common_prefix(seed, budget):
         prefixes = {tuple(path.tokens[:end]) for path in pack.paths for end in range(1, len(path.tokens))}
         assert len(pack.tokens) == len(prefixes)
         assert len(pack.tokens) <= budget or pack.is_chain()
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+@pytest.mark.parametrize("budget", [100, 700, 10_000])
+def test_ranks_get_every_path_once_in_as_many_packs_and_about_as_many_tokens(ranks, budget):
+    rng = random.Random(0)
+    paths = [Path([number, *[7] * rng.randint(5, 40)], [1], [], 1.0, weight=1.0) for number in range(200)]
+    shares = [pack_paths(paths, budget, rank=rank, ranks=ranks) for rank in range(ranks)]
+    trained = [path for packs in shares for pack in packs for path in pack.paths if path.weight]
+    assert sorted(path.tokens[0] for path in trained) == list(range(200))
+    assert len({len(packs) for packs in shares}) == 1
+    assert max(len(pack.tokens) for packs in shares for pack in packs) <= budget
+    tokens = [sum(len(pack.tokens) for pack in packs) for packs in shares]
+    assert max(tokens) <= 1.1 * sum(tokens) / ranks

@@ -5,12 +5,15 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from raypipe.config.recipe import Bm25Config, DenseConfig
+from raypipe.config.recipe import Bm25Config, DenseConfig, WorldConfig
+from raypipe.data.files import write_dataset
 from raypipe.data.records import to_json_lines
+from raypipe.data.world import generate_world
 from raypipe.errors import InputError
 from raypipe.hub import fetch_model
 from raypipe.retrieval.dense import DenseRanker
-from raypipe.retrieval.index import open_index
+from raypipe.retrieval.index import make_ranker, open_index
+from raypipe.storage import Folder
 
 E5 = "intfloat/e5-small-v2"
 PASSAGES = [
@@ -83,3 +86,23 @@ def test_an_unfinished_index_is_rebuilt_and_a_newer_one_refused(corpus, tmp_path
     manifest.write_text(json.dumps({"format": 2}))
     with pytest.raises(InputError, match="format 2"):
         open_index(corpus, Bm25Config(), tmp_path)
+
+
+def test_asking_for_more_gpus_than_faiss_sees_says_how_to_get_them():
+    with pytest.raises(InputError, match=r"retriever.gpus is 99.*make setup-gpu"):
+        make_ranker(DenseConfig(gpus=99))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not faiss.get_num_gpus(), reason="needs a GPU and faiss-gpu")
+def test_an_index_sharded_over_gpus_finds_what_the_cpu_finds(tmp_path):
+    write_dataset(generate_world(WorldConfig(people=40, towns=8)), Folder(str(tmp_path)))
+    queries = ["Who was born by the river?", "Which town has a baker?"]
+    cpu, gpus = (
+        open_index(
+            f"{tmp_path}/corpus.jsonl", DenseConfig(encoder="intfloat/e5-small-v2", gpus=count), tmp_path
+        )
+        for count in (0, faiss.get_num_gpus())
+    )
+    for exact, rough in zip(cpu.search(queries, 5), gpus.search(queries, 5), strict=True):
+        assert [hit.score for hit in rough] == pytest.approx([hit.score for hit in exact], abs=5e-3)

@@ -1,0 +1,64 @@
+"""What a run exports to Prometheus, where each name starts with ray_raypipe_ and has the label `run`."""
+
+from collections.abc import Mapping
+
+from ray.util.metrics import Gauge, Histogram
+
+_GAUGES = {
+    "step": ("Steps trained.", ()),
+    "queue_groups": ("Groups admitted and not yet trained.", ("state",)),
+    "staleness": ("Versions between a group's oldest token and the weights that it trained.", ("statistic",)),
+    "tokens_per_second": ("Tokens sampled, and tokens trained, over the last step.", ("role",)),
+    "idle_share": ("The share of the last step that a role had nothing to do.", ("role",)),
+    "generators": ("The size of the generator pool.", ("state",)),
+    "groups_lost": ("Groups so far whose work was thrown away.", ("fate",)),
+    "activity": ("1 for what a role is doing now.", ("role", "doing")),
+}
+_LATENCY_BOUNDS_S = [0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
+
+
+class Metrics:
+    def __init__(self, run: str) -> None:
+        self._run = {"run": run}
+        self._gauges = {
+            name: Gauge(f"raypipe_{name}", about, ("run", *labels))
+            for name, (about, labels) in _GAUGES.items()
+        }
+        self._latency = Histogram(
+            "raypipe_tool_latency_seconds", "A search, with its retries.", _LATENCY_BOUNDS_S, ("run",)
+        )
+
+    def set(self, name: str, value: float, **labels: str) -> None:
+        self._gauges[name].set(value, self._run | labels)
+
+    def tool_call(self, seconds: float) -> None:
+        self._latency.observe(seconds, self._run)
+
+    def step(self, step: int, metrics: Mapping[str, float]) -> None:
+        seconds = metrics["time/step_s"]
+        self.set("step", step)
+        self.set("tokens_per_second", metrics["rollout/generated_tokens"] / seconds, role="generator")
+        self.set("tokens_per_second", metrics["learner/packed_tokens"] / seconds, role="learner")
+        self.set("idle_share", min(1, metrics["time/held_back_s"] / seconds), role="generator")
+        self.set("idle_share", metrics["time/wait_s"] / seconds, role="learner")
+        for statistic in ("mean", "max"):
+            self.set("staleness", metrics[f"flow/staleness_{statistic}"], statistic=statistic)
+        for fate in ("dropped", "reissued", "stale"):
+            self.set("groups_lost", metrics[f"flow/{fate}"], fate=fate)
+
+
+class Activity:
+    """What a role is doing: a line in the log that Ray's dashboard shows for its actor, and a gauge."""
+
+    def __init__(self, run: str, role: str) -> None:
+        self._metrics, self._role = Metrics(run), role
+        self._doing: str | None = None
+
+    def __call__(self, doing: str, detail: object = "") -> None:
+        if doing == self._doing:
+            return
+        if self._doing:
+            self._metrics.set("activity", 0, role=self._role, doing=self._doing)
+        self._metrics.set("activity", 1, role=self._role, doing=doing)
+        self._doing = doing
+        print(f"{self._role}: {doing} {detail}".rstrip(), flush=True)

@@ -1,0 +1,54 @@
+"""Putting the roles on the cluster's nodes."""
+
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from actors.cluster import is_local
+from raypipe.errors import RunError
+from raypipe.runs.layout import Role
+
+_JEMALLOC = Path(ray.__file__).parent / "core" / "libjemalloc.so"
+
+
+def beside_the_driver() -> dict[str, Any]:
+    """For light actors. That node lasts as long as the run, and they keep no other from being freed."""
+    node = ray.get_runtime_context().get_node_id()
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+
+
+def actor_options(role: Role) -> dict[str, Any]:
+    return {"num_cpus": role.cpus, "num_gpus": role.gpus, "resources": role.node_kind}
+
+
+def threads_here(role: Role) -> int:
+    here = ray.get_runtime_context().get_node_id()
+    return role.threads(
+        next(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["NodeID"] == here)
+    )
+
+
+def keep_freed_memory(role: Role) -> dict[str, dict[str, str]]:
+    """glibc gives each large tensor's pages back and faults them in again, which can double a CPU step.
+
+    Ray ships jemalloc, which can be told to hold on to them for a while. Another node may keep it elsewhere.
+    """
+    if role.gpus or not is_local() or not _JEMALLOC.is_file():
+        return {}
+    settings = "narenas:1,oversize_threshold:0,dirty_decay_ms:600000"
+    return {"env_vars": {"LD_PRELOAD": str(_JEMALLOC), "MALLOC_CONF": settings}}
+
+
+def unplaced(role: Role, seconds: float) -> RunError:
+    free, whole = ray.available_resources(), ray.cluster_resources()
+    together = role.fewest if role.name == "learner" else 1
+    short = [name for name, amount in role.needs.items() if free.get(name, 0) < together * amount]
+    lack = ", ".join(f"{free.get(name, 0):g} of {whole.get(name, 0):g} {name} free" for name in short)
+    needs = " and ".join(f"{amount:g} {name}" for name, amount in role.needs.items())
+    return RunError(
+        f"The {role.name} could not be placed within cluster.placement_s = {seconds:g} s. "
+        f"It asks for {together} x ({needs}), and the cluster has {lack or 'enough, but not on one node'}. "
+        "See `ray status` for what the autoscaler is doing."
+    )

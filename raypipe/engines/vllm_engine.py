@@ -1,0 +1,161 @@
+"""The vLLM engine. It holds no weights, and samples nothing, until its first update."""
+
+import asyncio
+import itertools
+import shutil
+import tempfile
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from raypipe.config.recipe import GeneratorConfig, ModelConfig
+from raypipe.engines.base import NO_WEIGHTS, Buckets, Completion, Request, require_all
+from raypipe.engines.probe import Probe, UpdateCheck
+from raypipe.engines.vllm_start import start_vllm
+from raypipe.errors import RunError
+from raypipe.models import load_outline
+from raypipe.seeds import derive_seed
+from raypipe.text import Codec
+
+
+class VllmEngine:
+    """A request is one stream of vLLM's for each version of the weights that it meets.
+
+    An update ends the streams, and each request goes on from its last token. So a token's version is
+    certain, an adapter changes in flight too, and nothing is sampled before the update has been checked.
+    """
+
+    def __init__(self, model: ModelConfig, codec: Codec, config: GeneratorConfig, context: int) -> None:
+        outline: Any = load_outline(model)
+        # Tied weights are published once, under their first name.
+        self._names: dict[str, list[str]] = {}
+        first_names: dict[int, str] = {}
+        for name, parameter in outline.named_parameters(remove_duplicate=False):
+            if parameter.requires_grad:
+                self._names.setdefault(first_names.setdefault(id(parameter), name), []).append(name)
+        self.version = NO_WEIGHTS
+        self._codec, self._lora, self._context = codec, model.lora, context
+        self._llm = start_vllm(model, config, outline.config, context)
+        self._scratch = tempfile.TemporaryDirectory(prefix="raypipe-weights-")
+        self._numbers = itertools.count(1)
+        self._adapter: Any = None
+        self._streams: set[asyncio.Task[None]] = set()
+        self._is_settled = asyncio.Event()
+        self._broken: RunError | None = None
+        self._check = UpdateCheck()
+
+    async def generate(self, request: Request) -> Completion:
+        if not request.prompt_ids or request.max_tokens < 1:
+            raise ValueError("A request needs a prompt, and room for one token.")
+        if len(request.prompt_ids) + request.max_tokens > self._context:
+            raise ValueError(f"A request exceeds env.max_context_tokens = {self._context}.")
+        completion = Completion()
+        while completion.finish_reason is None:
+            while not self._is_settled.is_set():
+                await self._is_settled.wait()
+            if self._broken:
+                raise self._broken
+            stream = asyncio.create_task(self._stream(request, completion))
+            self._streams.add(stream)
+            stream.add_done_callback(self._streams.discard)
+            try:
+                await asyncio.wait([stream])
+            finally:
+                stream.cancel()
+            if not stream.cancelled():
+                stream.result()
+        return completion
+
+    async def update_weights(self, version: int, buckets: Buckets, probe: Probe | None = None) -> None:
+        self._is_settled.clear()
+        self._broken = RunError(f"The engine's update to weights {version} failed.")
+        try:
+            for stream in self._streams:
+                stream.cancel()
+            await asyncio.gather(*self._streams, return_exceptions=True)
+            await self._llm.pause_generation(mode="abort", clear_cache=True)
+            try:
+                await (self._load_adapter if self._lora else self._load_weights)(version, buckets)
+            finally:
+                await self._llm.resume_generation()
+            if probe:
+                self._check.verify(version, probe, await self._score(probe.ids))
+            self.version, self._broken = version, None
+        finally:
+            self._is_settled.set()
+
+    def close(self) -> None:
+        self._llm.shutdown()
+        self._scratch.cleanup()
+
+    async def _stream(self, request: Request, completion: Completion) -> None:
+        # Stops are found here, not by vLLM, since one may span two streams.
+        outputs = self._outputs(
+            request.prompt_ids + completion.ids,
+            max_tokens=request.max_tokens - len(completion.ids),
+            temperature=request.temperature,
+            seed=derive_seed(request.seed, len(completion.ids)),
+            stop_token_ids=list(self._codec.eos_ids),
+            ignore_eos=True,
+            logprobs=0,
+        )
+        async with aclosing(outputs):
+            async for output in outputs:
+                (new,) = output.outputs
+                for token, scores in zip(new.token_ids, new.logprobs or (), strict=True):
+                    completion.append(token, scores[token].logprob, self.version, request, self._codec)
+                    if completion.finish_reason:
+                        return
+        raise RunError("vLLM ended a request before its stop. run.log has what it printed.")
+
+    async def _score(self, ids: list[int]) -> list[float]:
+        (output,) = [
+            each async for each in self._outputs(ids, max_tokens=1, temperature=0, prompt_logprobs=0)
+        ]
+        return [
+            scores[token].logprob for token, scores in zip(ids[1:], output.prompt_logprobs[1:], strict=True)
+        ]
+
+    def _outputs(self, ids: list[int], **settings: Any) -> Any:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        sampling = SamplingParams(**settings, detokenize=False, output_kind=RequestOutputKind.DELTA)
+        name = str(next(self._numbers))
+        return self._llm.generate({"prompt_token_ids": ids}, sampling, name, lora_request=self._adapter)
+
+    async def _load_weights(self, version: int, buckets: Buckets) -> None:
+        missing, path = set(self._names), Path(self._scratch.name) / "bucket.safetensors"
+        await self._llm.collective_rpc("begin_buckets")
+        try:
+            async for bucket in buckets:
+                named = {
+                    alias: value if alias == name else value.clone()  # A file cannot share memory.
+                    for name, value in bucket.items()
+                    for alias in self._names[name]
+                }
+                await asyncio.to_thread(safetensors.torch.save_file, named, path)
+                await self._llm.collective_rpc("load_bucket", args=(str(path),))
+                path.unlink()  # Not overwritten: a worker may still have it mapped.
+                missing -= bucket.keys()
+        finally:
+            await self._llm.collective_rpc("end_buckets")
+        require_all(missing, version)
+
+    async def _load_adapter(self, version: int, buckets: Buckets) -> None:
+        from vllm.lora.request import LoRARequest
+
+        from raypipe.lora import save_adapter
+
+        assert self._lora
+        weights = {name: value async for bucket in buckets for name, value in bucket.items()}
+        require_all(self._names.keys() - weights.keys(), version)
+        number = next(self._numbers)  # Not the version, which may come round again.
+        folder = Path(self._scratch.name) / str(number)
+        await asyncio.to_thread(save_adapter, weights, self._lora, folder)
+        old, self._adapter = self._adapter, LoRARequest(str(number), number, str(folder))
+        await self._llm.add_lora(self._adapter)
+        if old:
+            await self._llm.remove_lora(old.lora_int_id)
+            shutil.rmtree(old.lora_path)

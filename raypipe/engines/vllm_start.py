@@ -1,0 +1,69 @@
+"""Starts vLLM as a recipe asks."""
+
+import os
+from typing import Any
+
+import torch
+from transformers import PretrainedConfig
+
+from raypipe.architectures import cache_numbers_a_token
+from raypipe.config.recipe import GeneratorConfig, ModelConfig
+from raypipe.hub import fetch_config, fetch_model
+from raypipe.models import pick_device, pick_dtype
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # An engine's workers are all on one node.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # The cores are shared with other roles.
+}
+_LORA_RANKS = (8, 16, 32, 64, 128, 256)
+
+
+def start_vllm(model: ModelConfig, config: GeneratorConfig, shape: PretrainedConfig, context: int) -> Any:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    from vllm import AsyncEngineArgs
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    device = pick_device(model.device)
+    dtype = pick_dtype(model.precision, device)
+    settings: dict[str, Any] = {
+        "dtype": str(dtype).removeprefix("torch."),
+        "max_model_len": context,
+        "max_num_batched_tokens": config.batch_tokens,
+        "max_num_seqs": min(config.batch_tokens, 1024),
+        "enable_prefix_caching": True,
+        "logprobs_mode": "processed_logprobs",
+        "generation_config": "vllm",  # Not the model's own top-p and penalties.
+        "skip_tokenizer_init": True,
+        "disable_log_stats": True,
+        "tensor_parallel_size": config.tensor_parallel,
+        # Child processes on the GPUs that this one was given, not Ray actors that would ask for more.
+        "distributed_executor_backend": "mp" if config.tensor_parallel > 1 else "uni",
+    }
+    if device.type == "cuda":
+        settings["gpu_memory_utilization"] = config.gpu_memory
+    else:
+        os.environ["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // config.tensor_parallel))
+        os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # Or one worker is a further process.
+        cache_bytes = config.cache_tokens * cache_numbers_a_token(shape) * dtype.itemsize
+        settings |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}
+        # On a CPU, vLLM dies if it cuts the prompt of a request that has a seed.
+        settings |= {
+            "enable_chunked_prefill": False,
+            "max_num_batched_tokens": max(config.batch_tokens, context),
+        }
+    if model.lora:
+        rank = next(rank for rank in _LORA_RANKS if rank >= model.lora.rank)
+        settings |= {"model": str(fetch_model(model.name)), "enable_lora": True, "max_lora_rank": rank}
+    else:
+        settings |= {
+            "model": str(fetch_config(model.name)),
+            # Every weight comes from the learner. From a random start, one that failed to load would show.
+            "load_format": "dummy",
+            # A tied output layer keeps a packed copy of the embeddings, which a reload leaves stale.
+            "hf_overrides": {"tie_word_embeddings": False},
+            "worker_extension_cls": "raypipe.engines.vllm_worker.BucketLoader",
+        }
+    return AsyncLLM.from_engine_args(AsyncEngineArgs(**settings))

@@ -1,0 +1,55 @@
+"""LoRA adapters, through peft, on every linear layer but the output."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import peft
+import safetensors.torch
+from peft.tuners.tuners_utils import set_adapter
+from torch import Tensor
+
+from raypipe.config.recipe import LoraConfig
+
+_TRAINED, _FROZEN = "default", "frozen"
+
+
+def add_adapter(model: Any, config: LoraConfig) -> None:
+    """Only the adapter requires a gradient afterwards. It starts by changing nothing."""
+    settings = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules="all-linear")
+    peft.inject_adapter_in_model(settings, model, _TRAINED)
+
+
+def add_frozen_adapter(model: Any) -> dict[str, Any]:
+    """A second, idle adapter. Returns its parameters, under the names of the trained one's."""
+    with warnings.catch_warnings(action="ignore"):  # That there are now two.
+        peft.inject_adapter_in_model(model.peft_config[_TRAINED], model, _FROZEN)
+    set_adapter(model, _TRAINED)
+    return {
+        name.replace(f".{_FROZEN}.", f".{_TRAINED}."): parameter
+        for name, parameter in model.named_parameters()
+        if f".{_FROZEN}." in name
+    }
+
+
+@contextmanager
+def using_frozen_adapter(model: Any) -> Iterator[None]:
+    set_adapter(model, _FROZEN, inference_mode=True)
+    try:
+        yield
+    finally:
+        set_adapter(model, _TRAINED)
+
+
+def save_adapter(weights: Mapping[str, Tensor], config: LoraConfig, folder: Path) -> None:
+    """In peft's layout."""
+    layers = sorted({name.partition(".lora_")[0].rpartition(".")[2] for name in weights})
+    peft.LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=layers).save_pretrained(
+        str(folder)
+    )
+    named = {
+        "base_model.model." + name.replace(f".{_TRAINED}.", "."): value for name, value in weights.items()
+    }
+    safetensors.torch.save_file(named, folder / "adapter_model.safetensors")

@@ -1,0 +1,116 @@
+"""What a recipe would ask for, and whether its data, storage and MLflow are in order. Nothing is started."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from raypipe.config.recipe import DenseConfig, Recipe
+from raypipe.data.files import read_corpus
+from raypipe.data.world import generate_world
+from raypipe.errors import InputError
+from raypipe.hub import fetch_config
+from raypipe.models import check_model, load_outline, pick_dtype
+from raypipe.runs import memory
+from raypipe.runs.directory import new_location
+from raypipe.runs.inputs import load_data
+from raypipe.runs.layout import Layout, Role, lay_out, this_machine
+from raypipe.runs.submitted import check_lasting
+from raypipe.runs.tracking import check_store
+from raypipe.secrets import redact
+from raypipe.storage import Folder, text_bytes
+
+_SAMPLED_PASSAGES = 2000
+_JSON_BYTES_A_ROW = 30
+
+
+def make_plan(recipe: Recipe) -> dict[str, Any]:
+    """Every check is made, whichever fail. A memory figure that depends on a failed one is None."""
+    checks: dict[str, dict[str, Any]] = {}
+
+    def check(name: str, look: Callable[[Recipe], tuple[str, Any]]) -> Any:
+        try:
+            detail, found = look(recipe)
+        except InputError as error:
+            checks[name] = {"ok": False, "detail": redact(str(error))}
+            return None
+        checks[name] = {"ok": True, "detail": redact(detail)}
+        return found
+
+    # Not held to this machine's GPUs: the plan may be for a cluster.
+    layout = lay_out(recipe, this_machine(), can_grow=True)
+    recipe = layout.recipe
+    model, corpus = check("model", _model), check("data", _data)
+    check("storage", _storage)
+    check("mlflow", lambda recipe: (check_store(recipe.tracking), None))
+    return {
+        "ok": all(each["ok"] for each in checks.values()),
+        "device": recipe.model.device,
+        "engine": recipe.generator.engine,
+        "roles": _roles(layout, model, corpus),
+        "checks": checks,
+    }
+
+
+def _roles(layout: Layout, model: memory.ModelSize | None, corpus: tuple[int, int, int] | None) -> list[Any]:
+    recipe = layout.recipe
+    driver = Role("driver", 1, 1, cpus=0, gpus=0, has_own_nodes=False)
+    needs = [
+        (layout.generator, memory.generator_memory(recipe, model) if model else None),
+        (layout.learner, memory.learner_memory(recipe, model) if model else None),
+        (layout.retriever, memory.retriever_memory(recipe, *corpus) if corpus else None),
+        (driver, memory.driver_memory(recipe, model) if model else None),
+    ]
+    return [
+        {
+            "role": role.name,
+            "workers": role.fewest,
+            "max_workers": role.most,
+            "cpus": role.cpus,
+            "gpus": role.gpus,
+            "memory_gb": need and round(need.host / 1e9, 1),
+            "gpu_memory_gb": need and round(need.each_gpu / 1e9, 1),
+        }
+        for role, need in needs
+    ]
+
+
+def _model(recipe: Recipe) -> tuple[str, memory.ModelSize]:
+    check_model(recipe.model.name, recipe.env.max_context_tokens)
+    outline = load_outline(recipe.model)
+    is_rented = recipe.model.device == "cuda" and recipe.model.precision == "auto"
+    dtype = torch.bfloat16 if is_rented else pick_dtype(recipe.model.precision, torch.device("cpu"))
+    whole, trained = (outline.num_parameters(only_trainable=only) for only in (False, True))
+    size = memory.ModelSize(outline.config, whole, trained, dtype.itemsize)
+    return f"{recipe.model.name}: {whole:,} parameters, {trained:,} trained", size
+
+
+def _data(recipe: Recipe) -> tuple[str, tuple[int, int, int]]:
+    splits, _ = load_data(recipe)
+    if recipe.data.corpus:
+        sample = list(itertools.islice(read_corpus(recipe.data.corpus), _SAMPLED_PASSAGES))
+    else:
+        assert recipe.data.world
+        sample = generate_world(recipe.data.world).corpus
+    size = sum(len(f"{each.id}{each.title}{each.text}".encode()) + _JSON_BYTES_A_ROW for each in sample)
+    passages = len(sample)
+    if recipe.data.corpus and passages == _SAMPLED_PASSAGES:
+        whole = max(size, text_bytes(recipe.data.corpus))
+        size, passages = whole, passages * whole // size
+    width = 0
+    if isinstance(recipe.retriever, DenseConfig):
+        width = AutoConfig.from_pretrained(fetch_config(recipe.retriever.encoder)).hidden_size
+    counts = ", ".join(f"{len(problems):,} {split}" for split, problems in splits.items())
+    return f"{counts} questions; about {passages:,} passages", (size, passages, width)
+
+
+def _storage(recipe: Recipe) -> tuple[str, None]:
+    check_lasting(recipe)
+    location = new_location(recipe.run)
+    try:
+        Folder(location).try_writing()
+    except OSError as error:
+        raise InputError(f"Cannot write to run.dir {location}: {error}") from None
+    return f"{location} can be written", None

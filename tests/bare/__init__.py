@@ -1,0 +1,1 @@
+"""Tests that need only torch, transformers and pytest: pytest --noconftest tests/bare"""

@@ -1,0 +1,140 @@
+"""Ray's real autoscaler, over nodes that are processes of this machine, and a real MLflow server."""
+
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import requests
+from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FAKE_HEAD_NODE_TYPE
+
+BIN = Path(sys.executable).parent
+HEAD = {"raypipe_roles": 1, "raypipe_learner": 2, "raypipe_retriever": 2}
+STORE = 100_000_000
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def eventually(probe, what, seconds=400):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(requests.RequestException):
+            if result := probe():
+                return result
+        time.sleep(1)
+    raise AssertionError(f"Waited {seconds} s for {what}.")
+
+
+@contextmanager
+def running(command, log, environment):
+    with log.open("w") as output:
+        process = psutil.Popen(command, env=environment, stdout=output, stderr=subprocess.STDOUT)
+    try:
+        yield
+    finally:
+        for each in (*process.children(recursive=True), process):
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        process.wait(30)
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder, self._token = folder, secrets.token_hex(16)
+        self.port, self.dashboard, self.prometheus, self.mlflow_port = (free_port() for _ in range(4))
+        self.mlflow = f"http://127.0.0.1:{self.mlflow_port}"
+        self.environment = os.environ | {
+            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": self._token,
+            "MLFLOW_TRACKING_URI": self.mlflow,
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+            "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+            # Ray's dashboard would ask cloud metadata addresses where it runs.
+            "http_proxy": "http://127.0.0.1:9",
+            "no_proxy": "127.0.0.1,localhost",
+            "RAY_FAKE_CLUSTER": "1",
+            "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+            "RAY_enable_autoscaler_v2": "1",  # As under `ray up`.
+            "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
+            "RAY_OVERRIDE_NODE_ID_FOR_TESTING": FAKE_HEAD_NODE_ID,
+            "RAY_enable_worker_prestart": "0",
+            "RAY_metrics_report_interval_ms": "2000",
+        }
+        self.environment.pop("KUBERNETES_SERVICE_HOST", None)
+
+    @contextmanager
+    def started(self):
+        (self.folder / "cluster.json").write_text(json.dumps(self._config()))
+        head = [
+            *(BIN / "ray", "start", "--head", "--block", "--num-cpus=4", "--num-gpus=0"),
+            *(f"--port={self.port}", f"--dashboard-port={self.dashboard}", "--ray-client-server-port=0"),
+            *(f"--metrics-export-port={self.prometheus}", "--dashboard-agent-listen-port=0"),
+            *(f"--resources={json.dumps(HEAD)}", f"--object-store-memory={STORE}"),
+            f"--autoscaling-config={self.folder}/cluster.json",
+        ]
+        mlflow = [BIN / "mlflow", "server", "--host=127.0.0.1", f"--port={self.mlflow_port}", "--workers=1"]
+        mlflow += [f"--backend-store-uri=sqlite:///{self.folder}/mlflow.db", "--no-serve-artifacts"]
+        mlflow += [f"--default-artifact-root={self.folder}/artifacts"]
+        with (
+            running(head, self.folder / "ray.log", self.environment),
+            running(mlflow, self.folder / "mlflow.log", self.environment),
+        ):
+            eventually(lambda: self.get(self.mlflow_port, "health"), "MLflow")
+            eventually(lambda: self.listed("nodes"), "the head")
+            yield self
+
+    def _config(self):
+        generator = {"CPU": 1, "raypipe_generator": 1, "object_store_memory": STORE}
+        return {
+            "cluster_name": "test",
+            "max_workers": 3,
+            "idle_timeout_minutes": 0.1,
+            "provider": {
+                "type": "external",
+                "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
+                "gcs_address": f"127.0.0.1:{self.port}",
+                "head_node_id": FAKE_HEAD_NODE_ID,
+                "launch_multiple": True,
+                "use_node_id_as_ip": True,
+                "disable_node_updaters": True,
+                "disable_launch_config_check": True,
+            },
+            "auth": {},
+            "head_node_type": FAKE_HEAD_NODE_TYPE,
+            "available_node_types": {
+                FAKE_HEAD_NODE_TYPE: {"resources": {"CPU": 4} | HEAD, "node_config": {}, "max_workers": 0},
+                "generator": {"resources": generator, "node_config": {}, "min_workers": 0, "max_workers": 3},
+            },
+        }
+
+    def get(self, port, path):
+        with requests.Session() as session:
+            session.trust_env = False
+            headers = {"Authorization": f"Bearer {self._token}"}
+            reply = session.get(f"http://127.0.0.1:{port}/{path}", headers=headers, timeout=30)
+        reply.raise_for_status()
+        return reply
+
+    def listed(self, kind, state="ALIVE"):
+        """As Ray's dashboard lists them."""
+        query = f"filter_keys=state&filter_predicates=%3D&filter_values={state}&limit=1000"
+        return self.get(self.dashboard, f"api/v0/{kind}?{query}").json()["data"]["result"]["result"]
+
+    def generator_nodes(self):
+        return sum("raypipe_generator" in node["resources_total"] for node in self.listed("nodes"))
+
+    def ray_job(self, *arguments, cwd, log):
+        verb, *rest = arguments
+        command = [BIN / "ray", "job", verb, f"--address=http://127.0.0.1:{self.dashboard}", *rest]
+        with (self.folder / log).open("w") as output:
+            return subprocess.Popen(command, cwd=cwd, env=self.environment, stdout=output, stderr=output)

@@ -1,0 +1,63 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from jobs.cli import app
+from tests.jobs.autoscaled import free_port
+from tests.tiny import tiny_model
+
+
+def plan(*arguments):
+    result = CliRunner().invoke(app, ["plan", *arguments, "--json"])
+    answer = json.loads(result.stdout)
+    return result, answer, {role["role"]: role for role in answer["roles"]}
+
+
+def test_a_plan_checks_everything_and_leaves_nothing_behind(tmp_path, monkeypatch, model_folder):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RAYPIPE_HOME", str(tmp_path / "home"))
+    result, answer, roles = plan("quickstart", f"model.name={model_folder}", "generator.max_workers=3")
+    assert (result.exit_code, answer["ok"], list(tmp_path.iterdir())) == (0, True, [])
+    assert f"{tiny_model().num_parameters():,} parameters" in answer["checks"]["model"]["detail"]
+    assert (roles["generator"]["workers"], roles["generator"]["max_workers"]) == (1, 3)
+
+
+def test_every_failed_check_is_named_and_the_roles_are_still_given(tmp_path, model_folder):
+    (tmp_path / "file").touch()
+    uri = f"http://me:hunter2@127.0.0.1:{free_port()}"
+    settings = [f"model.name={model_folder}", f"run.dir={tmp_path}/file/run", f"tracking.uri={uri}"]
+    result, answer, roles = plan("quickstart", *settings, "data.test=nowhere.jsonl")
+    assert result.exit_code == 2
+    assert [name for name, check in answer["checks"].items() if not check["ok"]] == [
+        "data",
+        "storage",
+        "mlflow",
+    ]
+    assert "nowhere.jsonl does not exist" in result.stderr
+    assert "hunter2" not in result.output
+    assert (roles["learner"]["workers"], roles["retriever"]["memory_gb"]) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "bytes_a_parameter"),
+    [
+        (["learner.zero=1"], 2 + 6 + 12 / 8),
+        (["learner.zero=2"], 2 + 16 / 8),
+        (["learner.zero=3"], 18 / 8),
+        (["learner.zero=3", "learner.offload=optimizer"], 6 / 8),
+        (["model.lora.rank=1"], 2),
+    ],
+)
+def test_a_large_learners_memory_follows_its_sharding_with_no_weights_at_hand(
+    tmp_path, settings, bytes_a_parameter
+):
+    shape = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
+    heads = {"num_attention_heads": 28, "num_key_value_heads": 4, "tie_word_embeddings": False}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2"} | shape | heads))
+    (tmp_path / "model.safetensors").touch()
+    common = [f"model.name={tmp_path}", "model.device=cuda", "learner.workers=8", "learner.recompute=true"]
+    _, answer, roles = plan("quickstart", *common, *settings)
+    assert "7,615,616,512" in answer["checks"]["model"]["detail"] or "lora" in settings[0]  # Qwen2.5-7B
+    assert roles["learner"]["gpus"] == 1
+    assert 0 < roles["learner"]["gpu_memory_gb"] - 7.616 * bytes_a_parameter < 1.5

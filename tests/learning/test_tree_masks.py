@@ -1,0 +1,48 @@
+import random
+
+import pytest
+import torch
+
+from raypipe.learning.scorer import Scorer
+from raypipe.learning.tree_masks import BLOCK, block_mask, dense_mask
+from tests.bare.packs import bushy_pack
+from tests.tiny import tiny_model
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_blocks_are_skipped_or_taken_whole_exactly_where_the_dense_mask_allows(seed):
+    ends = bushy_pack(random.Random(seed)).subtree_ends()
+    ends = torch.tensor(ends[: len(ends) // BLOCK * BLOCK])
+    count = len(ends) // BLOCK
+    tiles = (
+        (dense_mask(ends, torch.float32)[0, 0] == 0)
+        .view(count, BLOCK, count, BLOCK)
+        .transpose(1, 2)
+        .flatten(2)
+    )
+    mask = block_mask(ends)
+    assert torch.equal(mask.to_dense()[0, 0].bool(), tiles.any(-1))
+    for row in range(count):
+        whole = mask.full_kv_indices[0, 0, row, : mask.full_kv_num_blocks[0, 0, row]]
+        assert whole.tolist() == tiles[row].all(-1).nonzero().flatten().tolist()
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_flex_attention_gives_the_forward_pass_of_sdpa():
+    """Compiled, as on a GPU. On a CPU it has no backward pass."""
+    for seed in range(3):
+        pack = bushy_pack(random.Random(seed))
+        flex, sdpa = (Scorer(tiny_model(head_dim=16), attention=kind) for kind in ("flex", "sdpa"))
+        torch.testing.assert_close(flex(pack, 1.0), sdpa(pack, 1.0), atol=1e-4, rtol=0)
+        assert [each.model.config._attn_implementation for each in (flex, sdpa)] == ["flex_attention", "sdpa"]
+
+
+def test_recomputing_keeps_less_for_the_backward_pass():
+    def kept(recompute):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+            Scorer(tiny_model(), recompute=recompute)(bushy_pack(random.Random(0)), 1.0)
+        return sum(sizes)
+
+    assert kept(True) < kept(False) / 4
