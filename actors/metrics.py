@@ -1,7 +1,11 @@
 """What a run exports to Prometheus, where each name starts with ray_raypipe_ and has the label `run`."""
 
+import threading
+import time
+import weakref
 from collections.abc import Mapping
 
+import ray
 from ray.util.metrics import Gauge, Histogram
 
 _GAUGES = {
@@ -14,6 +18,7 @@ _GAUGES = {
     "groups_lost": ("Groups so far whose work was thrown away.", ("fate",)),
     "activity": ("1 for what a role is doing now.", ("role", "doing")),
 }
+_REPEAT_S = 1
 _LATENCY_BOUNDS_S = [0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
 
 
@@ -27,9 +32,15 @@ class Metrics:
         self._latency = Histogram(
             "raypipe_tool_latency_seconds", "A search, with its retries.", _LATENCY_BOUNDS_S, ("run",)
         )
+        self._values: dict[tuple[str, frozenset[tuple[str, str]]], float] = {}
+        threading.Thread(target=_keep_repeating, args=(weakref.ref(self),), daemon=True).start()
 
     def set(self, name: str, value: float, **labels: str) -> None:
-        self._gauges[name].set(value, self._run | labels)
+        self._values[name, frozenset(labels.items())] = value
+
+    def export(self) -> None:
+        for (name, labels), value in self._values.copy().items():
+            self._gauges[name].set(value, self._run | dict(labels))
 
     def tool_call(self, seconds: float) -> None:
         self._latency.observe(seconds, self._run)
@@ -45,6 +56,14 @@ class Metrics:
             self.set("staleness", metrics[f"flow/staleness_{statistic}"], statistic=statistic)
         for fate in ("dropped", "reissued", "stale"):
             self.set("groups_lost", metrics[f"flow/{fate}"], fate=fate)
+
+
+def _keep_repeating(alive: "weakref.ref[Metrics]") -> None:
+    """Ray forgets a gauge within seconds of its last setting, and a step may take minutes."""
+    while ray.is_initialized() and (metrics := alive()):
+        metrics.export()
+        del metrics
+        time.sleep(_REPEAT_S)
 
 
 class Activity:

@@ -121,7 +121,7 @@ class Pipeline:
         role = self._layout.generator
         options = actor_options(role) | {"name": f"{self._name}/{name}"}
         if self._recipe.generator.engine == "torch":
-            options["runtime_env"] = keep_freed_memory(role)
+            options["runtime_env"] = keep_freed_memory(self._layout)
         return ray.remote(Generator).options(**options).remote(name, self._layout, self._links)
 
     async def _await_placement(self) -> None:
@@ -140,6 +140,7 @@ class Pipeline:
     async def _connect(self, tools: Sequence[Any], starting: ray.ObjectRef) -> None:
         retriever = await self._within("the retriever to start", starting)
         await self._within("the search tools", together(tool.connect.remote(retriever) for tool in tools))
+        self._pool.may_sample.set()
 
     async def _watch(self) -> None:
         """Notices the death of an actor that nobody happens to be calling."""
@@ -186,7 +187,7 @@ class Pipeline:
 
     def _scale(self, metrics: dict[str, float]) -> None:
         ready, starting = len(self._pool.ready), len(self._pool.starting)
-        seconds = (metrics[f"time/{name}_s"] for name in ("step", "wait", "held_back"))
+        seconds = metrics["time/step_s"], metrics["time/wait_s"], metrics["time/held_back_s"]
         size = self._scaler.size_after(*seconds, ready=ready, starting=starting)
         if size != ready + starting:
             self._display.note(f"Generators: {ready + starting} -> {size}")
@@ -215,15 +216,20 @@ class Pipeline:
                 del predictions[: len(problems)]
 
     async def _predict(self, step: int, problems: list[Problem]) -> list[Prediction]:
-        generators = await self._pool.some() if problems else []
-        size = -(-len(problems) // max(len(generators), 1))
-        calls = [
-            generator.evaluate.options(name=f"evaluate step {step}").remote(step, share)
-            for number, generator in enumerate(generators)
-            if (share := problems[number * size : (number + 1) * size])
-        ]
-        shares = await self._within(f"the evaluation of step {step}", together(calls))
-        return [prediction for share in shares for prediction in share]
+        predictions: list[Prediction] = []
+        while left := problems[len(predictions) :]:
+            generators = await self._pool.some()
+            size = -(-len(left) // len(generators))
+            if self._pool.starting:  # Only a part for now, so that those can take their share of the rest.
+                size = min(size, 4 * self._recipe.generator.max_groups)
+            calls = [
+                generator.evaluate.options(name=f"evaluate step {step}").remote(step, share)
+                for number, generator in enumerate(generators)
+                if (share := left[number * size : (number + 1) * size])
+            ]
+            for share in await self._within(f"the evaluation of step {step}", together(calls)):
+                predictions += share
+        return predictions
 
     def _evaluating_s(self) -> float:
         since = self._evaluating_since

@@ -6,9 +6,8 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from actors.cluster import is_local
 from raypipe.errors import RunError
-from raypipe.runs.layout import Role
+from raypipe.runs.layout import Layout, Role
 
 _JEMALLOC = Path(ray.__file__).parent / "core" / "libjemalloc.so"
 
@@ -30,12 +29,12 @@ def threads_here(role: Role) -> int:
     )
 
 
-def keep_freed_memory(role: Role) -> dict[str, dict[str, str]]:
+def keep_freed_memory(layout: Layout) -> dict[str, dict[str, str]]:
     """glibc gives each large tensor's pages back and faults them in again, which can double a CPU step.
 
     Ray ships jemalloc, which can be told to hold on to them for a while. Another node may keep it elsewhere.
     """
-    if role.gpus or not is_local() or not _JEMALLOC.is_file():
+    if layout.recipe.model.device == "cuda" or not layout.is_local or not _JEMALLOC.is_file():
         return {}
     settings = "narenas:1,oversize_threshold:0,dirty_decay_ms:600000"
     return {"env_vars": {"LD_PRELOAD": str(_JEMALLOC), "MALLOC_CONF": settings}}

@@ -34,6 +34,8 @@ class GeneratorPool:
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None
         self._changes = Changes()
+        # Set once the tools answer. Until then, which may be hours, leases would only expire.
+        self.may_sample = asyncio.Event()
         self.starting: list[str] = []
         self.ready: list[str] = []
 
@@ -89,6 +91,7 @@ class GeneratorPool:
         self.starting.remove(name)
         self.ready.append(name)
         self._changed()
+        await self.may_sample.wait()
         await actor.run.remote()
 
     async def _retire(self, name: str) -> None:

@@ -1,5 +1,6 @@
 """Runs the learner's workers under Ray Train."""
 
+import os
 import tempfile
 from datetime import timedelta
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 from ray.train import RunConfig, ScalingConfig, get_context
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from actors.cluster import is_local
 from actors.events import LearnerLinks, Placed
 from actors.placement import keep_freed_memory
 from raypipe.runs.layout import Layout
@@ -16,9 +16,10 @@ from raypipe.runs.layout import Layout
 def fit(layout: Layout, links: LearnerLinks) -> None:
     """Blocks until the workers end. They belong to the calling process, and die with it."""
     recipe, role = layout.recipe, layout.learner
+    os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"  # Paths may start from the job's working directory.
     # Checkpoints are ours, in the run directory; Ray Train only keeps notes here.
     with tempfile.TemporaryDirectory() as scratch:
-        notes = {"name": links.run, "storage_path": scratch, "worker_runtime_env": keep_freed_memory(role)}
+        notes = {"name": links.run, "storage_path": scratch, "worker_runtime_env": keep_freed_memory(layout)}
         settings: dict[str, Any] = {
             "run_config": RunConfig(**notes),  # type: ignore[arg-type]
             "scaling_config": ScalingConfig(
@@ -27,7 +28,9 @@ def fit(layout: Layout, links: LearnerLinks) -> None:
         }
         # Ray Train's own rendezvous listens on every address, so on one machine the ranks meet in a file.
         # Several GPUs need the rest of its set-up.
-        meeting = f"file://{scratch}/meeting" if is_local() and (role.fewest == 1 or not role.gpus) else None
+        meeting = (
+            f"file://{scratch}/meeting" if layout.is_local and (role.fewest == 1 or not role.gpus) else None
+        )
 
         # A closure, since Ray Train shows its config on the dashboard, and a recipe may hold a password.
         def work() -> None:

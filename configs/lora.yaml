@@ -22,7 +22,7 @@ expansion:
 reward:
   metric: f1
 generator:
-  gpu_memory: 0.7  # Of its half of the GPU. The learner takes the rest.
+  cache_tokens: 196608  # 5.6 GB. The learner shares the GPU.
   batch_tokens: 4096
 retriever:
   kind: bm25

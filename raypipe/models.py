@@ -57,7 +57,7 @@ def _adapted(model: Any, config: ModelConfig) -> PreTrainedModel:
     return model.eval()
 
 
-def check_model(name: str, context_tokens: int) -> None:
+def check_model(name: str, context_tokens: int, tensor_parallel: int = 1) -> None:
     """Refuse, without loading its weights, a model that would be run wrongly or not at all."""
     try:
         config = AutoConfig.from_pretrained(fetch_config(name))
@@ -70,5 +70,12 @@ def check_model(name: str, context_tokens: int) -> None:
     for setting in _LOGIT_SETTINGS:
         if getattr(config, setting, None) not in (None, 1):
             raise InputError(f"{name} sets {setting}, which is not supported. Try a Llama or Qwen model.")
+    heads = config.num_attention_heads
+    shared = getattr(config, "num_key_value_heads", None) or heads
+    if heads % tensor_parallel or (shared % tensor_parallel and tensor_parallel % shared):
+        raise InputError(
+            f"generator.tensor_parallel = {tensor_parallel} does not divide the heads of {name}: "
+            f"{heads} for queries and {shared} for keys."
+        )
     if context_tokens > (positions := getattr(config, "max_position_embeddings", context_tokens)):
         raise InputError(f"{name} has {positions} positions. Set env.max_context_tokens to that or less.")

@@ -121,7 +121,7 @@ class GeneratorConfig(Section):
     max_workers: PositiveInt | None = None
     engine: Literal["auto", "torch", "vllm"] = "auto"
     tensor_parallel: PositiveInt = 1
-    gpu_memory: float = Field(0.85, gt=0, le=1)
+    gpu_memory: float | None = Field(0.85, gt=0, le=1)
     temperature: PositiveFloat = 1.0
     cache_tokens: PositiveInt = 32_768
     batch_tokens: PositiveInt = 1024

@@ -42,18 +42,19 @@ def start_vllm(model: ModelConfig, config: GeneratorConfig, shape: PretrainedCon
         # Child processes on the GPUs that this one was given, not Ray actors that would ask for more.
         "distributed_executor_backend": "mp" if config.tensor_parallel > 1 else "uni",
     }
-    if device.type == "cuda":
+    if device.type == "cuda" and config.gpu_memory:
         settings["gpu_memory_utilization"] = config.gpu_memory
     else:
+        cache_bytes = config.cache_tokens * cache_numbers_a_token(shape) * dtype.itemsize
+        # The share is then only what must be free at the start.
+        settings |= {"kv_cache_memory_bytes": cache_bytes, "gpu_memory_utilization": 0.1}
+    if device.type == "cpu":
         os.environ["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // config.tensor_parallel))
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # Or one worker is a further process.
-        cache_bytes = config.cache_tokens * cache_numbers_a_token(shape) * dtype.itemsize
-        settings |= {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}
+        settings["enforce_eager"] = True
         # On a CPU, vLLM dies if it cuts the prompt of a request that has a seed.
-        settings |= {
-            "enable_chunked_prefill": False,
-            "max_num_batched_tokens": max(config.batch_tokens, context),
-        }
+        settings["enable_chunked_prefill"] = False
+        settings["max_num_batched_tokens"] = max(config.batch_tokens, context)
     if model.lora:
         rank = next(rank for rank in _LORA_RANKS if rank >= model.lora.rank)
         settings |= {"model": str(fetch_model(model.name)), "enable_lora": True, "max_lora_rank": rank}

@@ -58,7 +58,7 @@ def load_inputs(recipe: Recipe, is_local: bool) -> Inputs:
 
     from raypipe.models import check_model
 
-    check_model(recipe.model.name, recipe.env.max_context_tokens)
+    check_model(recipe.model.name, recipe.env.max_context_tokens, recipe.generator.tensor_parallel)
     check_installed(lay_out(recipe, this_machine(), can_grow=not is_local))
     corpus = on_any_node(recipe.data.corpus or (directory.folder / "world/corpus.jsonl").location)
     held_out: dict[str, list[Problem]] = {

@@ -39,6 +39,7 @@ class Role:
 @dataclass(frozen=True)
 class Layout:
     recipe: Recipe  # with the device and the engine settled
+    is_local: bool  # Only the driver can tell.
     generator: Role
     learner: Role
     retriever: Role
@@ -66,15 +67,16 @@ def lay_out(recipe: Recipe, resources: Mapping[str, float], can_grow: bool) -> L
     # Elsewhere, few enough that any number of workers fits beside one another.
     cores = max(resources.get("CPU", 0), 1)
     cpus = 1 if own_nodes else max(0.001, round(min(0.25, cores / (generator.workers + learners) / 2), 3))
+    # vLLM measures what is free on the whole GPU, so beside another role its cache is sized in tokens.
+    gpu_memory = None if 0 < share < 1 else generator.gpu_memory
     settled = {
         "model": recipe.model.model_copy(update={"device": device}),
-        "generator": generator.model_copy(
-            update={"engine": engine, "gpu_memory": generator.gpu_memory * (share or 1)}
-        ),
+        "generator": generator.model_copy(update={"engine": engine, "gpu_memory": gpu_memory}),
     }
     most = generator.max_workers or generator.workers
     return Layout(
         recipe.model_copy(update=settled),
+        not can_grow,
         Role("generator", generator.workers, most, cpus, share * generator.tensor_parallel, own_nodes),
         Role("learner", learners, learners, cpus, share, own_nodes),
         Role(

@@ -78,7 +78,7 @@ def _roles(layout: Layout, model: memory.ModelSize | None, corpus: tuple[int, in
 
 
 def _model(recipe: Recipe) -> tuple[str, memory.ModelSize]:
-    check_model(recipe.model.name, recipe.env.max_context_tokens)
+    check_model(recipe.model.name, recipe.env.max_context_tokens, recipe.generator.tensor_parallel)
     outline = load_outline(recipe.model)
     is_rented = recipe.model.device == "cuda" and recipe.model.precision == "auto"
     dtype = torch.bfloat16 if is_rented else pick_dtype(recipe.model.precision, torch.device("cpu"))

@@ -1,8 +1,9 @@
 """What is different about a run that `ray job submit` started."""
 
 import os
+import re
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from raypipe.config.recipe import Recipe
 from raypipe.errors import InputError
@@ -13,6 +14,7 @@ from raypipe.storage import absolute, expand
 _UNPACKED = (
     "runtime_resources"  # Ray unpacks a job's working directory under this name, and deletes it after.
 )
+_ON_DISK = re.compile(r"sqlite[+\w]*:///?|file:(//[^/]*)?")
 
 
 def is_submitted() -> bool:
@@ -49,12 +51,9 @@ def check_lasting(recipe: Recipe) -> None:
 
 
 def _would_vanish(location: str) -> bool:
-    parts = urlsplit(location)
-    if parts.scheme.startswith("sqlite"):
-        location = unquote(parts.path[1:])
-    elif parts.scheme == "file":
-        location = unquote(parts.path)
-    elif parts.scheme or location == "databricks":
+    if on_disk := _ON_DISK.match(location):
+        location = unquote(location[on_disk.end() :].partition("?")[0])
+    elif "://" in location or location == "databricks":
         return False
     path = expand(location)
     if not path.is_absolute() or _UNPACKED in path.resolve().parts:

@@ -120,5 +120,5 @@ def test_the_lora_recipe_shares_one_gpu_and_reads_the_prepared_files():
     recipe, prepared = load_recipe("lora"), load_recipe("hotpotqa")
     assert recipe.model.lora and recipe.cluster.gpus == 1 and recipe.retriever.kind == "bm25"
     assert (recipe.generator.workers, recipe.learner.workers) == (1, 1)
-    assert lay_out(recipe, {"GPU": 1}, can_grow=False).recipe.generator.gpu_memory < 0.5
+    assert lay_out(recipe, {"GPU": 1}, can_grow=False).recipe.generator.gpu_memory is None
     assert recipe.data == prepared.data

@@ -6,6 +6,7 @@ import secrets
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE
 
 BIN = Path(sys.executable).parent
 HEAD = {"raypipe_roles": 1, "raypipe_learner": 2, "raypipe_retriever": 2}
+WHEN = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
 STORE = 100_000_000
 
 
@@ -54,6 +56,7 @@ class Cluster:
         self.mlflow = f"http://127.0.0.1:{self.mlflow_port}"
         self.environment = os.environ | {
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONPATH": str(Path(__file__).parents[2]),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": self._token,
             "MLFLOW_TRACKING_URI": self.mlflow,
@@ -77,7 +80,11 @@ class Cluster:
         (self.folder / "cluster.json").write_text(json.dumps(self._config()))
         head = [
             *(BIN / "ray", "start", "--head", "--block", "--num-cpus=4", "--num-gpus=0"),
-            *(f"--port={self.port}", f"--dashboard-port={self.dashboard}", "--ray-client-server-port=0"),
+            *(
+                f"--port={self.port}",
+                f"--dashboard-port={self.dashboard}",
+                f"--ray-client-server-port={free_port()}",
+            ),
             *(f"--metrics-export-port={self.prometheus}", "--dashboard-agent-listen-port=0"),
             *(f"--resources={json.dumps(HEAD)}", f"--object-store-memory={STORE}"),
             f"--autoscaling-config={self.folder}/cluster.json",
@@ -86,7 +93,10 @@ class Cluster:
         mlflow += [f"--backend-store-uri=sqlite:///{self.folder}/mlflow.db", "--no-serve-artifacts"]
         mlflow += [f"--default-artifact-root={self.folder}/artifacts"]
         with (
-            running(head, self.folder / "ray.log", self.environment),
+            tempfile.TemporaryDirectory(
+                ignore_cleanup_errors=True
+            ) as short,  # A socket's path must be short.
+            running(head, self.folder / "ray.log", self.environment | {"RAY_TMPDIR": short}),
             running(mlflow, self.folder / "mlflow.log", self.environment),
         ):
             eventually(lambda: self.get(self.mlflow_port, "health"), "MLflow")
@@ -98,10 +108,12 @@ class Cluster:
         return {
             "cluster_name": "test",
             "max_workers": 3,
+            "cluster_synced_files": [],
+            "upscaling_speed": 1.0,
             "idle_timeout_minutes": 0.1,
             "provider": {
                 "type": "external",
-                "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
+                "module": "tests.jobs.node_provider.SeparateDisks",
                 "gcs_address": f"127.0.0.1:{self.port}",
                 "head_node_id": FAKE_HEAD_NODE_ID,
                 "launch_multiple": True,
@@ -109,7 +121,8 @@ class Cluster:
                 "disable_node_updaters": True,
                 "disable_launch_config_check": True,
             },
-            "auth": {},
+            **{name: {} for name in ("auth", "docker", "file_mounts")},
+            **{f"{when}_commands": [] for when in WHEN},
             "head_node_type": FAKE_HEAD_NODE_TYPE,
             "available_node_types": {
                 FAKE_HEAD_NODE_TYPE: {"resources": {"CPU": 4} | HEAD, "node_config": {}, "max_workers": 0},

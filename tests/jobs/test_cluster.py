@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,6 +29,7 @@ grow, folder = module.RandomBranches.grow, pathlib.Path({folder!r})
 async def slowly(self, agent, problem, seed):
     with (folder / "sampled").open("a") as notes:
         print(os.getpid(), agent.engine.version, file=notes)
+    await agent.env.search("baker")  # A random model never would.
     await asyncio.sleep(8 * (folder / "slow sampling").exists())
     return await grow(self, agent, problem, seed)
 module.RandomBranches.grow = slowly
@@ -99,6 +101,22 @@ def exported(cluster, run):
     return [each for each in samples if each.labels.get("run") == run]
 
 
+def exported_at_rest(cluster, run):
+    """Gauges are not sent all at once, so those of a step are read when two scrapes agree on them."""
+
+    def of_the_step(samples):
+        return sorted(
+            (each.name, each.value)
+            for each in samples
+            if re.search("step|stale|idle|second$|queue", each.name)
+        )
+
+    first = exported(cluster, run)
+    time.sleep(3)
+    second = exported(cluster, run)
+    return of_the_step(first) == of_the_step(second) and second
+
+
 def our_actors(cluster):
     return {actor["name"] for actor in cluster.listed("actors") if "raypipe-" in actor["name"]}
 
@@ -108,17 +126,17 @@ def story(cluster, submit):
     """One job is starved, gains a generator, is held back and loses it. Another comes and goes meanwhile."""
     seen = SimpleNamespace(nodes_before=cluster.generator_nodes())
     (cluster.folder / "slow sampling").touch()
-    seen.long = long = submit("long", "run.steps=90", "generator.max_workers=2", "cluster.scale_s=12")
+    seen.long = long = submit("long", "run.steps=120", "generator.max_workers=2", "cluster.scale_s=12")
     long.wait_for(lambda: any(step["flow/generators"] == 2 for step in long.steps()), "a second generator")
     seen.joined_by = len(long.steps())
     long.wait_for(lambda: len(long.steps()) >= seen.joined_by + 2, "its work")
     seen.sampled = [line.split() for line in (cluster.folder / "sampled").read_text().splitlines()]
     seen.nodes_at_most, seen.actors = cluster.generator_nodes(), our_actors(cluster)
     seen.name = long.summary()["ray_name"]
-    seen.metrics = exported(cluster, seen.name)
+    seen.metrics = long.wait_for(lambda: exported_at_rest(cluster, seen.name), "steady metrics")
 
     (cluster.folder / "slow sampling").rename(cluster.folder / "slow learning")
-    seen.short = submit("short", "run.steps=2")
+    seen.short = submit("short", "run.steps=2", "learner.zero=3")
     long.wait_for(lambda: long.steps()[-1]["flow/generators"] == 1, "the pool to shrink")
     long.wait_for(lambda: seen.short.process.poll() is not None, "the other job")
     seen.actors_after_short = our_actors(cluster)
@@ -128,7 +146,7 @@ def story(cluster, submit):
 
 
 def test_generator_nodes_come_from_zero_and_go_when_the_job_has_succeeded(cluster, story):
-    assert (story.long.process.returncode, story.long.summary()["steps"]) == (0, 90), story.long.output()
+    assert (story.long.process.returncode, story.long.summary()["steps"]) == (0, 120), story.long.output()
     assert (story.nodes_before, story.nodes_at_most) == (0, 2)
     assert re.findall(r"Generators: (\d) -> (\d)", story.long.output())[:2] == [("1", "2"), ("2", "1")]
     eventually(lambda: cluster.generator_nodes() == 0 and not our_actors(cluster), "the nodes to go")
@@ -165,6 +183,8 @@ def test_prometheus_has_every_metric_that_grafana_asks_for(story):
         ]
         return found.value
 
+    assert value("activity", role="learner-0", doing="loading the model") == 0
+    assert value("tool_latency_seconds_count") >= 4
     step = story.long.steps()[int(value("step")) - 1]
     assert value("generators", state="ready") == 2
     assert value("staleness", statistic="max") == step["flow/staleness_max"]
@@ -175,7 +195,7 @@ def test_prometheus_has_every_metric_that_grafana_asks_for(story):
     assert value("tokens_per_second", role="generator") == pytest.approx(
         tokens / step["time/step_s"], rel=1e-3
     )
-    assert sum(value("queue_groups", state=state) for state in ("pending", "leased", "ready")) <= 4
+    assert 1 <= value("queue_groups", state="leased") <= 4
 
 
 def test_both_jobs_stand_side_by_side_on_the_mlflow_server(cluster, story):
@@ -184,7 +204,7 @@ def test_both_jobs_stand_side_by_side_on_the_mlflow_server(cluster, story):
     steps = {
         run.info.run_name: len(client.get_metric_history(run.info.run_id, "reward/mean")) for run in runs
     }
-    assert steps == {"long": 90, "short": 2}
+    assert steps == {"long": 120, "short": 2}
 
 
 def test_what_cannot_be_placed_fails_by_the_deadline_with_the_role_and_the_resource(cluster, submit):

@@ -32,9 +32,9 @@ def test_a_cluster_with_no_gpu_yet_is_asked_for_each_role_on_its_own_kind_of_nod
     assert result.retriever.needs == {"CPU": 1, "GPU": 4, "raypipe_retriever": 1}
 
 
-def test_on_a_shared_gpu_vllm_keeps_to_its_part():
+def test_on_a_shared_gpu_vllm_sizes_its_cache_in_tokens():
     result = laid(["model.device=cuda", "cluster.gpus=1", "generator.gpu_memory=0.8"], can_grow=True)
-    assert (result.generator.gpus, result.recipe.generator.gpu_memory) == (0.5, 0.4)
+    assert (result.generator.gpus, result.recipe.generator.gpu_memory) == (0.5, None)
 
 
 @pytest.mark.parametrize(

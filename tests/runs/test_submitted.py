@@ -23,6 +23,7 @@ def working_dir(tmp_path, monkeypatch):
     [
         ([SERVER], "run directory runs/ would vanish"),
         ([SERVER, "run.dir=out"], "run directory out would vanish"),
+        ([SERVER, "run.dir=at-08:30"], "run directory at-08:30 would vanish"),
         ([SERVER, "run.dir={here}/out"], "run directory .* would vanish"),
         ([SERVER, "run.dir=file://{here}/out"], "run directory .* would vanish"),
         (["run.dir=s3://bucket/a"], "MLflow store on this node would vanish"),
