@@ -1,7 +1,6 @@
-"""The driver's part: starts every role, watches over them, evaluates, and frees what it started."""
+"""The driver's part: starts every role, watches over them, and frees what it started."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from ray import serve
 from ray.util.queue import Queue as Mailbox
 
 from actors.cluster import is_local
+from actors.evaluator import Evaluator
 from actors.events import Finished, GeneratorLinks, LearnerLinks, Pinned, Placed, Status, Stepped
 from actors.generator import Generator
 from actors.host import Host
@@ -25,8 +25,6 @@ from actors.trainer import fit
 from actors.waiting import within
 from actors.weights import WeightStore
 from raypipe.agent import together
-from raypipe.data.problem import Problem
-from raypipe.evaluation.predictions import Prediction
 from raypipe.flow.scaling import PoolScaler
 from raypipe.runs.display import Display
 from raypipe.runs.inputs import Inputs
@@ -50,8 +48,7 @@ class Pipeline:
         self._pool = GeneratorPool(role, self._start_generator, display.note, self._metrics, *deadlines)
         self._scaler = PoolScaler(role.fewest, role.most, recipe.cluster.scale_s)
         self._unplaced = {role.name: role for role in (self._layout.learner, self._layout.retriever)}
-        self._evaluated_s = 0.0
-        self._evaluating_since: float | None = None
+        self._evaluator = Evaluator(inputs, self._pool, record, display)
 
     def run(self, interruption: Interruption) -> bool:
         """False if it was interrupted. Raises the first failure of any role."""
@@ -85,20 +82,19 @@ class Pipeline:
         queue = self._start(
             "queue", Queue, name, inputs.train, recipe.flow, run.steps, recipe.data.epochs, run.seed
         )
-        self._store = self._start("weights", WeightStore)
+        store = self._start("weights", WeightStore)
         tools = [
             self._start(f"search-{n}", SearchTool, name, recipe.tools) for n in range(recipe.tools.workers)
         ]
         judges = [
             self._start(f"judge-{n}", Judge, recipe.reward, queue) for n in range(recipe.judges.workers)
         ]
-        self._links = GeneratorLinks(name, queue, self._store, tools, judges)
-        links = LearnerLinks(name, inputs.directory.folder.location, queue, self._store, events)
+        self._links = GeneratorLinks(name, queue, store, tools, judges)
+        links = LearnerLinks(name, inputs.directory.folder.location, queue, store, events)
         learner = host.call.options(name="run the learner").remote(fit, self._layout, links)
 
-        pinned: asyncio.Queue[int | None] = asyncio.Queue()
         work = asyncio.ensure_future(
-            together([self._demonstrate(), self._follow(events, pinned), self._evaluate(pinned), learner])
+            together([self._demonstrate(), self._follow(events), self._evaluator.run(store), learner])
         )
         forever = asyncio.ensure_future(
             together(
@@ -151,8 +147,7 @@ class Pipeline:
             )
             await asyncio.sleep(_HEALTH_S)
 
-    async def _follow(self, events: Mailbox, pinned: asyncio.Queue[int | None]) -> None:
-        accounted = 0.0
+    async def _follow(self, events: Mailbox) -> None:
         while True:
             # Twice the limit, so that a learner which is itself waiting says first what for.
             event = await within(2 * self._recipe.run.timeout_s, "word from the learner", events.get_async())
@@ -164,29 +159,23 @@ class Pipeline:
                 case Stepped(0, metrics):
                     self._record.add_step(0, metrics)
                 case Stepped(step, metrics):
-                    evaluating = self._evaluating_s() - accounted
-                    accounted += evaluating
-                    metrics = metrics | {
-                        "time/evaluating_s": evaluating,
-                        "flow/generators": len(self._pool.ready),
-                    }
-                    self._metrics.step(step, metrics)
-                    if (
-                        step > 1 and evaluating < 0.1 * metrics["time/step_s"]
-                    ):  # Or it waited for other things.
-                        self._scale(metrics)
-                    self._record.add_step(step, metrics)
-                    self._display.step(step, metrics)
+                    self._stepped(step, metrics)
                     await self._note_drops()
                 case Pinned(step):
-                    pinned.put_nowait(step)
+                    self._evaluator.pinned.put_nowait(step)
                 case Finished():
                     await self._note_drops()
-                    pinned.put_nowait(None)
+                    self._evaluator.pinned.put_nowait(None)
                     return
 
-    def _scale(self, metrics: dict[str, float]) -> None:
+    def _stepped(self, step: int, metrics: dict[str, float]) -> None:
         ready, starting = len(self._pool.ready), len(self._pool.starting)
+        metrics = metrics | {"time/evaluating_s": self._evaluator.take_seconds(), "flow/generators": ready}
+        self._metrics.step(step, metrics)
+        self._record.add_step(step, metrics)
+        self._display.step(step, metrics)
+        if step == 1 or metrics["time/evaluating_s"] > 0.1 * metrics["time/step_s"]:
+            return  # Its waits say nothing about the size of the pool.
         seconds = metrics["time/step_s"], metrics["time/wait_s"], metrics["time/held_back_s"]
         size = self._scaler.size_after(*seconds, ready=ready, starting=starting)
         if size != ready + starting:
@@ -198,42 +187,6 @@ class Pipeline:
         for reason in dropped.keys() - self._record.summary["dropped"].keys():
             self._display.note(f"A problem was dropped because {reason}. run.log names each one.")
         self._record.summary["dropped"] = dropped
-
-    async def _evaluate(self, pinned: asyncio.Queue[int | None]) -> None:
-        while (step := await pinned.get()) is not None:
-            splits = self._inputs.held_out
-            if splits:
-                self._display.status(f"Evaluating step {step}")
-            self._evaluating_since = time.monotonic()
-            predictions = await self._predict(
-                step, [problem for problems in splits.values() for problem in problems]
-            )
-            self._evaluated_s, self._evaluating_since = self._evaluating_s(), None
-            await self._within("the weight store", self._store.unpin.remote(step))
-            for split, problems in splits.items():
-                figures = self._record.add_evaluation(split, step, predictions[: len(problems)])
-                self._display.evaluation(split, step, figures)
-                del predictions[: len(problems)]
-
-    async def _predict(self, step: int, problems: list[Problem]) -> list[Prediction]:
-        predictions: list[Prediction] = []
-        while left := problems[len(predictions) :]:
-            generators = await self._pool.some()
-            size = -(-len(left) // len(generators))
-            if self._pool.starting:  # Only a part for now, so that those can take their share of the rest.
-                size = min(size, 4 * self._recipe.generator.max_groups)
-            calls = [
-                generator.evaluate.options(name=f"evaluate step {step}").remote(step, share)
-                for number, generator in enumerate(generators)
-                if (share := left[number * size : (number + 1) * size])
-            ]
-            for share in await self._within(f"the evaluation of step {step}", together(calls)):
-                predictions += share
-        return predictions
-
-    def _evaluating_s(self) -> float:
-        since = self._evaluating_since
-        return self._evaluated_s + (0.0 if since is None else time.monotonic() - since)
 
     async def _within(self, what: str, work: Any) -> Any:
         return await within(self._recipe.run.timeout_s, what, work)

@@ -65,6 +65,7 @@ class Cluster:
             # Ray's dashboard would ask cloud metadata addresses where it runs.
             "http_proxy": "http://127.0.0.1:9",
             "no_proxy": "127.0.0.1,localhost",
+            "RAY_JOB_STOP_WAIT_TIME_S": "60",  # As in cluster.yaml.
             "RAY_FAKE_CLUSTER": "1",
             "AUTOSCALER_UPDATE_INTERVAL_S": "1",
             "RAY_enable_autoscaler_v2": "1",  # As under `ray up`.

@@ -126,7 +126,7 @@ def story(cluster, submit):
     """One job is starved, gains a generator, is held back and loses it. Another comes and goes meanwhile."""
     seen = SimpleNamespace(nodes_before=cluster.generator_nodes())
     (cluster.folder / "slow sampling").touch()
-    seen.long = long = submit("long", "run.steps=120", "generator.max_workers=2", "cluster.scale_s=12")
+    seen.long = long = submit("long", "run.steps=90", "generator.max_workers=2", "cluster.scale_s=12")
     long.wait_for(lambda: any(step["flow/generators"] == 2 for step in long.steps()), "a second generator")
     seen.joined_by = len(long.steps())
     long.wait_for(lambda: len(long.steps()) >= seen.joined_by + 2, "its work")
@@ -146,7 +146,7 @@ def story(cluster, submit):
 
 
 def test_generator_nodes_come_from_zero_and_go_when_the_job_has_succeeded(cluster, story):
-    assert (story.long.process.returncode, story.long.summary()["steps"]) == (0, 120), story.long.output()
+    assert (story.long.process.returncode, story.long.summary()["steps"]) == (0, 90), story.long.output()
     assert (story.nodes_before, story.nodes_at_most) == (0, 2)
     assert re.findall(r"Generators: (\d) -> (\d)", story.long.output())[:2] == [("1", "2"), ("2", "1")]
     eventually(lambda: cluster.generator_nodes() == 0 and not our_actors(cluster), "the nodes to go")
@@ -204,7 +204,7 @@ def test_both_jobs_stand_side_by_side_on_the_mlflow_server(cluster, story):
     steps = {
         run.info.run_name: len(client.get_metric_history(run.info.run_id, "reward/mean")) for run in runs
     }
-    assert steps == {"long": 120, "short": 2}
+    assert steps == {"long": 90, "short": 2}
 
 
 def test_what_cannot_be_placed_fails_by_the_deadline_with_the_role_and_the_resource(cluster, submit):
@@ -214,6 +214,17 @@ def test_what_cannot_be_placed_fails_by_the_deadline_with_the_role_and_the_resou
     assert re.search(r"The (generator|learner) could not be placed.* = 10 s.*0 of 0 GPU free", job.output())
     assert job.summary()["status"] == "failed"
     eventually(lambda: not our_actors(cluster), "its actors to go")
+
+
+def test_a_stopped_job_is_marked_and_frees_all_that_it_started(cluster, submit):
+    job = submit("stopped", "run.steps=9999")
+    job.wait_for(job.steps, "its first step")
+    assert cluster.ray_job("stop", "stopped", cwd=cluster.folder, log="stop.log").wait(200) == 0
+    job.process.wait(100)
+    tracked = MlflowClient(cluster.mlflow).get_run(job.summary()["mlflow"]["run_id"])
+    assert (job.summary()["status"], tracked.info.status) == ("interrupted", "KILLED")
+    eventually(lambda: not our_actors(cluster) and cluster.generator_nodes() == 0, "the nodes to go")
+    eventually(lambda: not cluster.listed("placement_groups", "CREATED"), "the learner's place to be freed")
 
 
 def test_a_job_refuses_a_run_directory_that_would_vanish(submit):

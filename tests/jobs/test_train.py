@@ -79,6 +79,8 @@ class LocalRun:
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
+            # A shell makes its background jobs ignore Ctrl-C, and the suite may be one.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     def wait_for(self, done):
