@@ -24,4 +24,5 @@ learner:
   micro_batch_tokens: 512
 eval:
   every: 60
+  limit: null
   splits: [validation, test]
