@@ -1,6 +1,6 @@
 # Tree-GRPO on the sample world, sized for two CPU cores.
 run:
-  steps: 20
+  steps: 24
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -26,12 +26,13 @@ flow:
   groups_per_step: 8
   max_staleness: 1
 learner:
-  lr: 3.5e-5
+  lr: 2.5e-5
+  warmup_steps: 6  # At the full rate, Adam's first steps can wipe out the second search for good.
   schedule: linear
   micro_batch_tokens: 384
 warm_start:
   demonstrations: 32
 eval:
-  every: 20
+  every: 24
   limit: 200
   splits: [test]
