@@ -2,7 +2,7 @@
 #   raypipe data prepare hotpot_train.json --test hotpot_dev.json --out data/hotpotqa
 extends: xquad
 run:
-  steps: 20
+  steps: 12
 data:
   train: data/hotpotqa/train.jsonl
   validation: data/hotpotqa/validation.jsonl

@@ -1,6 +1,6 @@
 # Tree-GRPO on the sample world, sized for two CPU cores.
 run:
-  steps: 24
+  steps: 16
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -27,12 +27,12 @@ flow:
   max_staleness: 1
 learner:
   lr: 2.5e-5
-  warmup_steps: 6  # At the full rate, Adam's first steps can wipe out the second search for good.
+  warmup_steps: 5  # At the full rate, Adam's first steps can wipe out the second search for good.
   schedule: linear
   micro_batch_tokens: 384
 warm_start:
   demonstrations: 32
 eval:
-  every: 24
+  every: 16
   limit: 200
   splits: [test]
