@@ -1,6 +1,6 @@
 # Tree-GRPO on the sample world, sized for two CPU cores.
 run:
-  steps: 16
+  steps: 20
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -33,6 +33,6 @@ learner:
 warm_start:
   demonstrations: 32
 eval:
-  every: 16
+  every: 20
   limit: 200
   splits: [test]
