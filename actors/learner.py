@@ -80,10 +80,7 @@ class LearnerWorker:
         self._activity("warming up")
         episodes = self._get("the demonstrations", self._links.queue.demonstrations.remote())
         self._tell(Status(f"Warm start on {len(episodes)} demonstrations"))
-        threads = torch.get_num_threads()
-        torch.set_num_threads(2 * threads)  # The generators have no weights yet, and leave their half idle.
         losses = list(self._learner.warm_start(episodes, self._recipe.warm_start, self._recipe.run.seed))
-        torch.set_num_threads(threads)
         return {
             "warm_start/demonstrations": len(episodes),
             "warm_start/first_loss": losses[0],

@@ -1,6 +1,6 @@
 # Tree-GRPO on the sample world, sized for two CPU cores.
 run:
-  steps: 20
+  steps: 32
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -26,13 +26,11 @@ flow:
   groups_per_step: 8
   max_staleness: 1
 learner:
-  lr: 2.5e-5
-  warmup_steps: 5  # At the full rate, Adam's first steps can wipe out the second search for good.
+  lr: 3e-5
   schedule: linear
   micro_batch_tokens: 384
 warm_start:
   demonstrations: 32
 eval:
-  every: 20
-  limit: 200
+  every: 32
   splits: [test]

@@ -21,9 +21,7 @@ retriever:
   top_k: 2
 learner:
   lr: 2e-5
-  warmup_steps: 0
   micro_batch_tokens: 512
 eval:
   every: 60
-  limit: null
   splits: [validation, test]
