@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 BLOCK = 128
+_TABLE = 1 << 17
 
 
 def dense_mask(ends: Tensor, dtype: torch.dtype) -> Tensor:
@@ -23,9 +24,11 @@ def block_mask(ends: Tensor) -> BlockMask:
     queries = keys[:, None]
     touched = (keys <= queries) & (queries < furthest)
     full = (keys < queries) & (queries + BLOCK <= nearest)
+    # Of one size for all packs: torch cannot compile, for a CPU, a mask that reads a tensor of varying size.
+    table = torch.nn.functional.pad(ends, (0, -len(ends) % _TABLE))
 
     def attends(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query < ends[key])
+        return (key <= query) & (query < table[key])
 
     return BlockMask.from_kv_blocks(*_listed(touched & ~full), *_listed(full), BLOCK, attends)
 
