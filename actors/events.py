@@ -1,5 +1,6 @@
 """What passes between the driver and the roles."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,10 @@ class GeneratorLinks:
     """A generator's ways to the rest of the run."""
 
     run: str
-    queue: Any
-    store: Any
-    tools: list[Any]
-    judges: list[Any]
+    tools: Sequence[Any]
+    store: Any = None  # With none, it serves the model as it is on disk.
+    queue: Any = None  # With none, it only evaluates.
+    judges: Sequence[Any] = ()
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Pinned:
     """The store keeps these weights until they have been evaluated."""
 
     step: int
+    splits: Sequence[str]
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,13 @@ from actors.tools import search_through
 from actors.waiting import within
 from actors.weight_transfer import fetch
 from raypipe.agent import Agent, together
+from raypipe.config.recipe import WarmStartConfig
 from raypipe.data.problem import Problem
 from raypipe.engines.base import NO_WEIGHTS
 from raypipe.engines.choice import start_engine
 from raypipe.envs.demonstrations import Script, derive, play_all
 from raypipe.envs.search import SearchEnv
-from raypipe.errors import Outage, UnfitProblem
+from raypipe.errors import Outage, UnfitProblem, Unscored
 from raypipe.evaluation.predictions import Prediction, predict
 from raypipe.method import make_expansion
 from raypipe.runs.layout import Layout
@@ -49,7 +50,9 @@ class Generator:
         torch.set_num_threads(threads_here(self._layout.generator))
         recipe = self._layout.recipe
         codec = Codec(recipe.model.name)
-        self._engine = start_engine(recipe.model, codec, self._config, recipe.env.max_context_tokens)
+        self._engine = start_engine(
+            recipe.model, codec, self._config, recipe.env.max_context_tokens, is_fixed=self._store is None
+        )
         self._env = SearchEnv(recipe.env, codec, search_through(self._tools, self._timeout_s))
         self._activity("waiting for weights")
 
@@ -65,10 +68,10 @@ class Generator:
         self._engine.close()
 
     async def demonstrate(
-        self, scripts: list[Script], problems: list[Problem], count: int
+        self, scripts: list[Script], problems: list[Problem], config: WarmStartConfig
     ) -> list[list[Node]]:
         return await (
-            play_all(self._env, scripts) if scripts else derive(self._env, problems, count, self._seed)
+            play_all(self._env, scripts) if scripts else derive(self._env, problems, config, self._seed)
         )
 
     async def run(self) -> None:
@@ -79,7 +82,8 @@ class Generator:
         async with self._turn:
             # Training groups finish first: the pinned version may be older than their leases allow.
             await asyncio.gather(*self._growing)
-            await self._load(version)
+            if self._store is not None:
+                await self._load(version)
             self._activity("evaluating", f"weights {version}")
             agent, places = (
                 Agent(self._engine, self._env, temperature=0),
@@ -136,15 +140,16 @@ class Generator:
         problem, lease = work.problem, work.lease
         agent = Agent(self._engine, self._env, self._config.temperature)
         try:
-            growth = self._expansion.grow(agent, problem, derive_seed(self._seed, "group", lease.ticket))
-            trees = await asyncio.wait_for(growth, self._lease_s)
+            seed = derive_seed(self._seed, "group", lease.ticket, lease.redraws)
+            trees = await asyncio.wait_for(self._expansion.grow(agent, problem, seed), self._lease_s)
             table = to_table([Group(lease.ticket, problem.dataset, problem.id, work.epoch, trees)])
             await self._ask("a judge", next(self._judges).judge.remote(work, table, dict(agent.seconds)))
         except TimeoutError:
             print(f"Gave up on problem {problem.id} of {problem.dataset}: its lease has expired.")
         except (Outage, UnfitProblem) as error:
             reason = str(getattr(error, "cause", error))  # Without the traceback that Ray adds.
-            await self._ask("the queue", self._queue.fail.remote(lease, reason, isinstance(error, Outage)))
+            kinds = isinstance(error, Outage), isinstance(error, Unscored)
+            await self._ask("the queue", self._queue.fail.remote(lease, reason, *kinds))
 
     async def _ask(self, who: str, call: Any) -> Any:
         return await within(self._timeout_s, who, call)

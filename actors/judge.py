@@ -6,20 +6,28 @@ from typing import Any
 import pyarrow as pa
 
 from actors.queue import Work
-from raypipe.config.recipe import AnswerRewardConfig
+from raypipe.config.recipe import RewardConfig
+from raypipe.flow.admission import Result
+from raypipe.judging import base as judging
 from raypipe.method import make_reward
 from raypipe.rewards.base import score_group
+from raypipe.rewards.boundary import is_barren
 from raypipe.tree_arrow import from_table, to_table
 
 
 class Judge:
-    def __init__(self, config: AnswerRewardConfig, queue: Any) -> None:
+    def __init__(self, config: RewardConfig, queue: Any) -> None:
+        self._config, self._queue = config, queue
         self._reward = make_reward(config)
-        self._queue = queue
+
+    async def connect(self, llm_judge: judging.Judge) -> None:
+        self._reward = make_reward(self._config, llm_judge)
 
     async def judge(self, work: Work, table: pa.Table, seconds: dict[str, float]) -> None:
         started = time.monotonic()
         (group,) = from_table(table)
         await score_group(self._reward, work.problem, group)
+        table = to_table([group])
+        result = Result(group.oldest_version(), table.nbytes, is_barren(group), group.cost())
         seconds = seconds | {"judging": time.monotonic() - started}
-        await self._queue.submit.remote(work.lease, to_table([group]), group.oldest_version(), seconds)
+        await self._queue.submit.remote(work.lease, table, result, seconds)

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from actors.events import Event, Finished, LearnerLinks, Pinned, Status, Stepped
 from actors.metrics import Activity
 from actors.placement import threads_here
-from actors.queue import Queued
+from actors.queue import Batch
 from actors.waiting import get_within
 from actors.weight_transfer import publish
 from raypipe.engines.probe import PROBE_TEXT
@@ -21,6 +22,7 @@ from raypipe.learning.advantages import assign_advantages
 from raypipe.learning.learner import Learner
 from raypipe.learning.schedule import learning_rate
 from raypipe.models import load_model
+from raypipe.rewards.boundary import pay_boundary
 from raypipe.runs.batch_metrics import batch_metrics
 from raypipe.runs.checkpoints import save_checkpoint
 from raypipe.runs.directory import RunDirectory, to_parquet
@@ -58,18 +60,16 @@ class LearnerWorker:
         metrics = self._warm_start()
         self._publish(0)
         self._tell(Stepped(0, metrics))
-        self._pin(0)
+        self._pin(0, recipe.eval.due(0))
         if recipe.warm_start and recipe.loss.kl:
             self._checkpoint(0)  # These weights are the reference, and are kept nowhere else.
 
         while self._step(step + 1):
             step += 1
-            if step % recipe.eval.every == 0:
-                self._pin(step)
+            self._pin(step, recipe.eval.due(step))
             if step % recipe.run.checkpoint_every == 0:
                 self._checkpoint(step)
-        if step % recipe.eval.every:
-            self._pin(step)
+        self._pin(step, [split for split in recipe.eval.splits if split not in recipe.eval.due(step)])
         if step % recipe.run.checkpoint_every:
             self._checkpoint(step)
         self._tell(Finished())
@@ -92,11 +92,13 @@ class LearnerWorker:
         started = time.monotonic()
         self._activity("waiting for groups", f"of step {step}")
         batch = self._next_batch(step)
-        if not batch:
+        if not batch.groups:
             return False
-        groups = self._groups([queued.table for queued in batch])
+        groups = self._groups([queued.table for queued in batch.groups])
         arrived = time.monotonic()
         self._activity("training", f"step {step}")
+        if self._recipe.boundary:
+            pay_boundary(groups, self._recipe.boundary, batch.is_plateau)
         for group in groups:
             group.step = step
             assign_advantages(group, self._recipe.advantage)
@@ -106,26 +108,26 @@ class LearnerWorker:
         self._publish(step)
 
         if self._is_first:
-            counts, held_back_s = self._get("the queue", self._links.queue.advance.remote())
+            flow = self._get("the queue", self._links.queue.advance.remote())
             self._directory.write_trees(step, groups)
             if figures["nonfinite"]:
                 self._directory.write_bad_batch(step, groups)
-            seconds = {stage: fmean(queued.seconds[stage] for queued in batch) for stage in batch[0].seconds}
+            waits = [queued.seconds for queued in batch.groups]
+            seconds = {stage: fmean(each[stage] for each in waits) for stage in waits[0]}
             seconds |= {
                 "wait": arrived - started,
                 "learn": learned - arrived,
-                "held_back": held_back_s,
                 "step": time.monotonic() - started,
             }
-            metrics = batch_metrics(groups, version=step - 1)
+            metrics = batch_metrics(groups, version=step - 1) | flow
             metrics |= {f"learner/{name}": value for name, value in figures.items()}
-            metrics |= {f"flow/{name}": value for name, value in counts.items()}
+            metrics |= {"boundary/plateau": float(batch.is_plateau)} if self._recipe.boundary else {}
             metrics |= {f"time/{name}_s": value for name, value in seconds.items()}
             self._tell(Stepped(step, metrics))
         dist.barrier()  # Until the queue has advanced, it would hand out the same batch again.
         return True
 
-    def _next_batch(self, step: int) -> list[Queued]:
+    def _next_batch(self, step: int) -> Batch:
         seconds = self._recipe.run.timeout_s
         deadline = time.monotonic() + seconds
         while (batch := self._get("the queue", self._links.queue.batch.remote(_POLL_S))) is None:
@@ -146,10 +148,10 @@ class LearnerWorker:
         else:
             deque(weights, maxlen=0)  # Gathering needs every rank.
 
-    def _pin(self, step: int) -> None:
-        if self._is_first:
+    def _pin(self, step: int, splits: Sequence[str]) -> None:
+        if self._is_first and splits:
             self._get("earlier evaluations to end", self._links.store.pin.remote(step))
-            self._tell(Pinned(step))
+            self._tell(Pinned(step, splits))
 
     def _checkpoint(self, step: int) -> None:
         self._activity("saving a checkpoint", f"of step {step}")

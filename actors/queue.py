@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -10,12 +10,13 @@ import ray
 
 from actors.metrics import Metrics
 from actors.waiting import Changes
-from raypipe.config.recipe import FlowConfig
+from raypipe.config.recipe import Recipe
 from raypipe.data.problem import Problem
-from raypipe.flow.admission import Admission, Lease
+from raypipe.flow.admission import Admission, Lease, Result
 from raypipe.flow.ledger import State
 from raypipe.flow.order import Order
 from raypipe.flow.scaling import FairShare
+from raypipe.flow.stage import Stage
 from raypipe.tree import Node
 
 
@@ -32,12 +33,17 @@ class Queued:
     seconds: dict[str, float]  # spent in each stage
 
 
+@dataclass(frozen=True)
+class Batch:
+    groups: list[Queued]  # Empty once the work is over.
+    is_plateau: bool
+
+
 class Queue:
-    def __init__(
-        self, run: str, problems: list[Problem], config: FlowConfig, steps: int, epochs: int | None, seed: int
-    ) -> None:
-        self._order = Order(problems, seed)
-        self._admission = Admission(config, steps, epochs and epochs * len(problems))
+    def __init__(self, run: str, problems: list[Problem], recipe: Recipe) -> None:
+        self._order = Order(problems, recipe.run.seed)
+        tickets = recipe.data.epochs and recipe.data.epochs * len(problems)
+        self._admission = Admission(recipe.flow, recipe.run.steps, tickets, Stage.of(recipe))
         self._groups: dict[int, Queued] = {}
         self._changes, self._shares, self._metrics = Changes(), FairShare(), Metrics(run)
         self._demonstrations: list[list[Node]] | None = None
@@ -68,20 +74,24 @@ class Queue:
             self._changed()
         return work or []
 
-    async def submit(
-        self, lease: Lease, table: pa.Table, oldest_version: int, seconds: dict[str, float]
-    ) -> None:
-        if self._admission.complete(lease, oldest_version, table.nbytes):
+    async def submit(self, lease: Lease, table: pa.Table, result: Result, seconds: dict[str, float]) -> None:
+        if self._admission.complete(lease, result):
             self._groups[lease.ticket] = Queued(ray.put(table), seconds)
             self._changed()
 
-    async def fail(self, lease: Lease, reason: str, retry: bool) -> None:
+    async def fail(self, lease: Lease, reason: str, retry: bool, is_unscored: bool) -> None:
         problem, _ = self._order[lease.ticket]
         print(f"Problem {problem.id} of {problem.dataset}, attempt {lease.attempt}: {reason}")
-        self._admission.fail(lease, reason, retry)
+        self._admission.fail(lease, reason, retry, is_unscored)
         self._changed()
 
-    async def batch(self, seconds: float) -> list[Queued] | None:
+    async def validated(self, step: int, correctness: float) -> int | None:
+        """Returns the first step of the plateau stage, once there is one."""
+        self._admission.validated(step, correctness)
+        self._changed()
+        return self._admission.stage.first_plateau_step if self._admission.stage else None
+
+    async def batch(self, seconds: float) -> Batch | None:
         """As `Admission.batch`. Leases expire here, so call it again and again with a short wait."""
 
         def assemble() -> list[int] | None:
@@ -93,17 +103,23 @@ class Queue:
             return tickets
 
         tickets = await self._changes.until(assemble, seconds)
-        return None if tickets is None else [self._groups[ticket] for ticket in tickets]
+        if tickets is None:
+            return None
+        return Batch([self._groups[ticket] for ticket in tickets], self._admission.is_plateau())
 
-    async def advance(self) -> tuple[dict[str, int], float]:
-        """Returns the running counts of stale, reissued and dropped groups, with how many are ready,
-        and for how many seconds of this step the bounds left the generators with nothing to do."""
+    async def advance(self) -> dict[str, float]:
+        """Returns the flow's metrics for the step."""
         self._admission.advance()
         ready = self._admission.ledger.having(State.READY)
         self._groups = {entry.ticket: self._groups[entry.ticket] for entry in ready}
         self._changed()
         held_back_s, self._held_back_s = self._held_back_s, 0.0
-        return {**self._admission.counts, "ready": len(ready)}, held_back_s
+        return {
+            **{f"flow/{name}": count for name, count in self._admission.counts.items()},
+            **{f"spent/{name}": count for name, count in self._admission.ledger.cost.items()},
+            "flow/ready": len(ready),
+            "time/held_back_s": held_back_s,
+        }
 
     async def trouble(self) -> tuple[str | None, dict[str, int]]:
         """Why a group last failed, and how many problems have been dropped, by reason."""
@@ -116,6 +132,7 @@ class Queue:
             "version": self._admission.version,
             "order": self._order.identity,
             "counts": dict(self._admission.counts),
+            "stage": self._admission.stage and asdict(self._admission.stage),
             **ledger.snapshot(),
         }
         return state, [self._groups[entry.ticket].table for entry in ledger.having(State.READY)]

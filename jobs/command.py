@@ -1,10 +1,12 @@
 """What every command shares: how it prints its result, and how it ends."""
 
 import json
+import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -20,6 +22,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(help="Settings to change, such as run.steps=20.", metavar="[KEY=VALUE]..."),
 ]
+_OVERRIDE = re.compile(r"[\w.]+=")
 
 
 def new_app(help_text: str | None = None) -> typer.Typer:
@@ -27,6 +30,11 @@ def new_app(help_text: str | None = None) -> typer.Typer:
     return typer.Typer(
         help=help_text, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
     )
+
+
+def files_and_overrides(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    overrides = [each for each in arguments if _OVERRIDE.match(each) and not Path(each).exists()]
+    return [each for each in arguments if each not in overrides], overrides
 
 
 def print_result(result: dict[str, Any], in_words: str, as_json: bool) -> None:

@@ -9,6 +9,10 @@ class Outage(Exception):
     """A service failed. The work is tried again or dropped, and never scored."""
 
 
+class Unscored(Outage):
+    """The judge gave no verdict that could be read. That is not a wrong answer."""
+
+
 class UnfitProblem(Exception):
     """This problem can never be sampled, so trying again is pointless."""
 

@@ -1,8 +1,9 @@
-"""The one place where a recipe's choice of expansion and reward becomes an object."""
+"""The one place where a recipe's choices become a method."""
 
-from raypipe.config.recipe import AnswerRewardConfig, ChainsConfig, ExpansionConfig
+from raypipe.config.recipe import ChainsConfig, ExpansionConfig, Recipe, RewardConfig
 from raypipe.expansion.base import Expansion
 from raypipe.expansion.random_branches import RandomBranches
+from raypipe.judging.base import Judge
 from raypipe.rewards.answers import AnswerReward
 from raypipe.rewards.base import Reward
 
@@ -13,5 +14,10 @@ def make_expansion(config: ExpansionConfig) -> Expansion:
     return RandomBranches(config.trees, config.branches, config.rounds, config.keep)
 
 
-def make_reward(config: AnswerRewardConfig) -> Reward:
-    return AnswerReward(config.metric)
+def make_reward(config: RewardConfig, judge: Judge | None = None) -> Reward:
+    return AnswerReward(config, judge)
+
+
+def method_name(recipe: Recipe) -> str:
+    branches = not isinstance(recipe.expansion, ChainsConfig) and recipe.expansion.rounds > 0
+    return ("Tree-" if branches else "") + ("BAPO" if recipe.boundary else "GRPO")

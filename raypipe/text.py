@@ -37,7 +37,7 @@ class Codec:
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
-    def encode_chat(self, messages: Sequence[dict[str, str]]) -> list[int]:
+    def encode_chat(self, messages: Sequence[dict[str, str]], **template_options: Any) -> list[int]:
         """The prompt that ends where the assistant starts to write."""
         if self.tokenizer.chat_template is None:
             text = "\n".join(message["content"] for message in messages)
@@ -52,7 +52,9 @@ class Codec:
         marked = [
             message | {"content": self._held_back.sub(hold, message["content"])} for message in messages
         ]
-        rendered = self.tokenizer.apply_chat_template(marked, add_generation_prompt=True, tokenize=False)
+        rendered = self.tokenizer.apply_chat_template(
+            marked, add_generation_prompt=True, tokenize=False, **template_options
+        )
         ids: list[int] = []
         for place, piece in enumerate(_HELD.split(rendered)):
             is_held = place % 2 == 1

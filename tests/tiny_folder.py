@@ -3,9 +3,9 @@
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from raypipe.config.recipe import WorldConfig
+from raypipe.config.recipe import SearchEnvConfig, WorldConfig
 from raypipe.data.world import generate_world
-from raypipe.envs.search_dialect import instructions
+from raypipe.envs.dialects.search_r1 import SearchR1
 from tests.tiny import VOCABULARY, tiny_model
 
 TEMPLATE = (
@@ -25,7 +25,7 @@ def save_tiny_model(folder, **settings):
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(texts + [instructions(think=True)] * 20, trainer)
+    tokenizer.train_from_iterator(texts + [SearchR1(SearchEnvConfig()).instructions] * 20, trainer)
     tokenizer.add_tokens([">\n"])  # A token that runs past the end of a tag.
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|eos|>", pad_token="<|eos|>")
     wrapped.chat_template = TEMPLATE

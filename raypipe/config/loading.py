@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -12,6 +12,8 @@ from pydantic_core import ErrorDetails
 from raypipe.config.recipe import Recipe
 from raypipe.errors import InputError
 from raypipe.storage import expand, read_text
+
+M = TypeVar("M", bound=BaseModel)
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the recipes inside the package; a checkout has them beside it.
@@ -28,16 +30,31 @@ def shipped_recipes() -> list[str]:
 
 def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
     """Read a shipped recipe's name or a path, with what it extends, then apply `key=value` overrides."""
+    return make_recipe(read_recipe(source), overrides, f"The recipe {source}")
+
+
+def read_recipe(source: str) -> dict[str, Any]:
     path = _find(source, Path())
     values = _read(path, ())
-    values = _merge(values, {"run": {"name": path.stem}} if not _names_itself(values) else {})
+    return merge(values, {"run": {"name": path.stem}} if not _names_itself(values) else {})
+
+
+def make_recipe(values: dict[str, Any], overrides: Sequence[str], what: str) -> Recipe:
+    return validate(Recipe, merge(_default_kinds(), with_overrides(values, overrides)), what)
+
+
+def with_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     for override in overrides:
-        values = _merge(values, _parse_override(override))
+        values = merge(values, _parse_override(override))
+    return values
+
+
+def validate(model: type[M], values: dict[str, Any], what: str) -> M:
     try:
-        return Recipe.model_validate(_merge(_default_kinds(), values))
+        return model.model_validate(values)
     except ValidationError as error:
-        problems = "\n".join(f"  {_explain(details)}" for details in error.errors())
-        raise InputError(f"The recipe {source} is not valid:\n{problems}") from None
+        problems = "\n".join(f"  {_explain(model, details)}" for details in error.errors())
+        raise InputError(f"{what} is not valid:\n{problems}") from None
 
 
 class _Loader(yaml.SafeLoader):
@@ -80,8 +97,8 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
     bases = values.pop("extends", None) or []
     merged: dict[str, Any] = {}
     for base in bases if isinstance(bases, list) else [bases]:
-        merged = _merge(merged, _read(_find(str(base), path.parent), (*extended_by, path.resolve())))
-    return _merge(merged, values)
+        merged = merge(merged, _read(_find(str(base), path.parent), (*extended_by, path.resolve())))
+    return merge(merged, values)
 
 
 def _names_itself(values: dict[str, Any]) -> bool:
@@ -104,12 +121,12 @@ def _parse_override(override: str) -> dict[str, Any]:
     return value
 
 
-def _merge(base: Any, update: Any) -> Any:
+def merge(base: Any, update: Any) -> Any:
     if not (isinstance(base, dict) and isinstance(update, dict)):
         return update
     if "kind" in base and update.get("kind", base["kind"]) != base["kind"]:
         return update  # Another kind has other keys.
-    return base | {key: _merge(base.get(key), value) for key, value in update.items()}
+    return base | {key: merge(base.get(key), value) for key, value in update.items()}
 
 
 def _default_kinds() -> dict[str, Any]:
@@ -125,15 +142,15 @@ def _known_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
                 yield from _known_keys(kind, f"{prefix}{name}.")
 
 
-def _explain(details: ErrorDetails) -> str:
+def _explain(model: type[BaseModel], details: ErrorDetails) -> str:
     names = [str(name) for name in details["loc"]]
-    section = Recipe.model_fields.get(names[0]) if len(names) > 1 else None
+    section = model.model_fields.get(names[0]) if len(names) > 1 else None
     kind = names.pop(1) if section and section.discriminator else None
     key = ".".join(names)
     if details["type"] != "extra_forbidden":
         message = details["msg"].removeprefix("Value error, ")
         return f"{key}: {message}" if key else message
-    known = list(_known_keys(Recipe))
+    known = list(_known_keys(model))
     if key in known:
         return f"{key}: not a key when {names[0]}.kind is {kind}"
     same_name = [other for other in known if other.endswith(f".{names[-1]}")]

@@ -1,5 +1,6 @@
 """Every key of a recipe, with its default and its bounds. A part receives only its own section."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -20,6 +21,9 @@ Files = Annotated[
 ]
 Split = Literal["validation", "test"]
 Advantage = Literal["tree+group", "tree", "group"]
+Metric = Literal["em", "f1", "judged"]
+Device = Literal["auto", "cpu", "cuda"]
+Engine = Literal["auto", "torch", "vllm"]
 
 
 class Section(BaseModel):
@@ -42,7 +46,7 @@ class LoraConfig(Section):
 
 class ModelConfig(Section):
     name: str = Field(min_length=1)
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Device = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     lora: LoraConfig | None = None
 
@@ -65,14 +69,16 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if self.world is None and not self.train:
+        if self.world is None and not (self.train or self.test):
             raise ValueError("set data.train and data.corpus, or data.world for the sample world")
         return self
 
 
 class SearchEnvConfig(Section):
     kind: Literal["search"] = "search"
+    dialect: Literal["search-r1", "bapo"] = "search-r1"
     think: bool = True
+    abstain: bool = False
     instructions: str | None = None
     max_turns: PositiveInt = 3
     max_action_tokens: PositiveInt = 500
@@ -113,13 +119,57 @@ ExpansionConfig = ChainsConfig | RandomExpansionConfig
 
 class AnswerRewardConfig(Section):
     kind: Literal["answer"] = "answer"
-    metric: Literal["em", "f1"] = "em"
+    metric: Metric = "em"
+
+
+class CorrectnessRewardConfig(Section):
+    kind: Literal["correctness"] = "correctness"
+    metric: Metric = "f1"
+
+
+RewardConfig = AnswerRewardConfig | CorrectnessRewardConfig
+
+
+class BoundaryConfig(Section):
+    bonus: NonNegativeFloat = 0.5
+    stage_modulator: bool = True
+    idk_share: float = Field(0.05, ge=0, le=1)
+    patience: PositiveInt = 5
+    sample_modulator: bool = True
+    redraws: NonNegativeInt = 2
+
+
+class LlmJudgeConfig(Section):
+    model: str = Field(min_length=1)
+    url: str | None = Field(None, pattern=r"^https?://")
+    key_variable: str | None = None
+    temperature: NonNegativeFloat | None = 0.0
+    timeout_s: PositiveFloat = 60
+    attempts: PositiveInt = 4
+    engine: Engine = "auto"
+    device: Device = "auto"
+    concurrency: PositiveInt = 32
+    give_up_s: PositiveFloat = 600
+    cache: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _holds_no_key(cls, value: Any) -> Any:
+        if isinstance(value, dict) and (
+            value.keys() & {"key", "api_key"}
+            or not re.fullmatch(r"[A-Z_][A-Z0-9_]*", str(value.get("key_variable") or "_"))
+        ):
+            raise ValueError(
+                "a key belongs in the environment: in RAYPIPE_JUDGE_KEY, or in the variable whose "
+                "upper-case name is key_variable"
+            )
+        return value
 
 
 class GeneratorConfig(Section):
     workers: PositiveInt = 1
     max_workers: PositiveInt | None = None
-    engine: Literal["auto", "torch", "vllm"] = "auto"
+    engine: Engine = "auto"
     tensor_parallel: PositiveInt = 1
     gpu_memory: float | None = Field(0.85, gt=0, le=1)
     temperature: PositiveFloat = 1.0
@@ -222,6 +272,7 @@ class LossConfig(Section):
 class WarmStartConfig(Section):
     file: str | None = None
     demonstrations: PositiveInt | None = None
+    abstentions: NonNegativeInt = 0
     epochs: PositiveInt = 2
     batch_size: PositiveInt = 4
     lr: PositiveFloat = 1e-4
@@ -230,13 +281,27 @@ class WarmStartConfig(Section):
     def _has_a_source(self) -> Self:
         if self.file is None and self.demonstrations is None:
             raise ValueError("set warm_start.file, or warm_start.demonstrations to derive that many")
+        if self.file is None and self.abstentions > (self.demonstrations or 0):
+            raise ValueError("abstentions are among the demonstrations, so there cannot be more of them")
         return self
 
 
 class EvalConfig(Section):
     every: PositiveInt = 20
+    validation_every: PositiveInt | None = None
     splits: list[Split] = ["validation", "test"]
     limit: PositiveInt | None = None
+    validation_limit: PositiveInt | None = None
+
+    def period(self, split: str) -> int:
+        return self.validation_every if split == "validation" and self.validation_every else self.every
+
+    def most(self, split: str) -> int | None:
+        limits = [self.limit, self.validation_limit if split == "validation" else None]
+        return min(filter(None, limits), default=None)
+
+    def due(self, step: int) -> list[Split]:
+        return [split for split in dict.fromkeys(self.splits) if step % self.period(split) == 0]
 
 
 class TrackingConfig(Section):
@@ -250,18 +315,25 @@ class ClusterConfig(Section):
     scale_s: PositiveFloat = 120
 
 
+class ScoreSettings(Section):
+    llm_judge: LlmJudgeConfig | None = None
+    tracking: TrackingConfig = TrackingConfig()
+
+
 class Recipe(Section):
     run: RunConfig = RunConfig()
     model: ModelConfig
     data: DataConfig
     env: SearchEnvConfig = SearchEnvConfig()
     expansion: ExpansionConfig = Field(RandomExpansionConfig(), discriminator="kind")
-    reward: AnswerRewardConfig = AnswerRewardConfig()
+    reward: RewardConfig = Field(AnswerRewardConfig(), discriminator="kind")
+    boundary: BoundaryConfig | None = None
     advantage: Advantage = "tree+group"
     generator: GeneratorConfig = GeneratorConfig()
     retriever: RetrieverConfig = Field(Bm25Config(), discriminator="kind")
     tools: ToolsConfig = ToolsConfig()
     judges: JudgesConfig = JudgesConfig()
+    llm_judge: LlmJudgeConfig | None = None
     flow: FlowConfig = FlowConfig()
     learner: LearnerConfig = LearnerConfig()
     loss: LossConfig = LossConfig()
@@ -276,6 +348,10 @@ class Recipe(Section):
             raise ValueError("generator.cache_tokens must be at least env.max_context_tokens")
         if self.learner.updates_per_step > self.flow.groups_per_step:
             raise ValueError("learner.updates_per_step cannot exceed flow.groups_per_step")
+        if self.reward.metric == "judged" and self.llm_judge is None:
+            raise ValueError("reward.metric=judged needs a judge: set llm_judge.model")
+        if self.boundary and self.boundary.stage_modulator and "validation" not in self.eval.splits:
+            raise ValueError("boundary.stage_modulator reads the validation split: add it to eval.splits")
         if isinstance(self.expansion, ChainsConfig):
             trees, leaves = self.expansion.chains, 1
         else:

@@ -6,7 +6,7 @@ from raypipe.data.problem import Dataset, Evidence, Passage, Problem
 from raypipe.data.records import Record, read_records, to_json_lines, whole_characters
 from raypipe.storage import Folder
 
-ANSWER_KEYS = ("golden_answers", "answers", "answer")
+_ANSWER_KEYS = ("golden_answers", "answers", "answer")
 
 
 def read_problems(location: str, dataset: str) -> list[Problem]:
@@ -18,10 +18,20 @@ def problem_from(record: Record, dataset: str, row: int) -> Problem:
         dataset=dataset,
         id=record.optional_text("id", str(row)),
         question=record.text("question"),
-        answers=tuple(record.texts(*ANSWER_KEYS)),
+        answers=tuple(gold_answers(record)),
         evidence=tuple(Evidence(**item) for item in _objects(record, "evidence", "title", "text")),
         prompt=_prompt(record),
     )
+
+
+def gold_answers(record: Record) -> list[str]:
+    """verl's layout, which BAPO trains on, keeps them under reward_model.ground_truth."""
+    nested = record.first("reward_model")
+    if record.first(*_ANSWER_KEYS) is None and isinstance(nested, dict):
+        truth = nested.get("ground_truth")
+        truth = truth.get("target") if isinstance(truth, dict) else truth
+        return Record(record.place, {"reward_model.ground_truth": truth}).texts("reward_model.ground_truth")
+    return record.texts(*_ANSWER_KEYS)
 
 
 def _prompt(record: Record) -> tuple[dict[str, str], ...]:

@@ -1,6 +1,7 @@
 """The questions of a run, by split."""
 
 import random
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from raypipe.config.recipe import DataConfig
@@ -12,9 +13,9 @@ from raypipe.data.world import generate_world
 def load_splits(config: DataConfig) -> dict[str, list[Problem]]:
     """Files come before the sample world, which is not used at all once data.train is set."""
     splits = {
-        "train": _read(config.train),
-        "validation": _read(config.validation),
-        "test": _read(config.test),
+        "train": read_questions(config.train),
+        "validation": read_questions(config.validation),
+        "test": read_questions(config.test),
     }
     if config.world and not config.train:
         world = generate_world(config.world).splits
@@ -24,10 +25,21 @@ def load_splits(config: DataConfig) -> dict[str, list[Problem]]:
     return splits
 
 
-def _read(files: list[str]) -> list[Problem]:
+def dataset_names(files: Sequence[str]) -> list[str]:
     stems = [PurePosixPath(file.partition("?")[0]).name.partition(".")[0] for file in files]
-    names = [stem if stems.count(stem) == 1 else f"{stem}-{place}" for place, stem in enumerate(stems, 1)]
-    return [problem for file, name in zip(files, names, strict=True) for problem in read_problems(file, name)]
+    return [stem if stems.count(stem) == 1 else f"{stem}-{place}" for place, stem in enumerate(stems, 1)]
+
+
+def read_questions(files: Sequence[str]) -> list[Problem]:
+    named = zip(files, dataset_names(files), strict=True)
+    return [problem for file, name in named for problem in read_problems(file, name)]
+
+
+def at_most(problems: list[Problem], limit: int | None) -> list[Problem]:
+    """A fixed sample, since the first rows of a file are often all of one kind."""
+    if limit is None or limit >= len(problems):
+        return problems
+    return [problems[row] for row in sorted(random.Random(0).sample(range(len(problems)), limit))]
 
 
 def _hold_out(problems: list[Problem], share: float) -> tuple[list[Problem], list[Problem]]:

@@ -49,7 +49,7 @@ class _Subject:
 def generate_world(config: WorldConfig) -> Dataset:
     """Each person is asked about in one split only.
 
-    Withheld people are left out of the corpus, and their questions carry no evidence.
+    Withheld people are asked about like the rest, but their passages are left out of the corpus.
     """
     rng = random.Random(config.seed)
     taken: set[str] = set()
@@ -84,8 +84,7 @@ def generate_world(config: WorldConfig) -> Dataset:
     for number, person in enumerate(people):
         split = owners[number] if number < len(owners) else "train"
         for turn, (question, answer, evidence) in enumerate(_questions(person, towns, rng)):
-            shown = () if number in withheld else evidence
-            splits[split].append(Problem("world", f"{number}-{turn}", question, (answer,), shown))
+            splits[split].append(Problem("world", f"{number}-{turn}", question, (answer,), evidence))
     known = [*towns.values(), *(person for number, person in enumerate(people) if number not in withheld)]
     corpus = [Passage(str(row), item.evidence.title, item.evidence.text) for row, item in enumerate(known)]
     return Dataset(splits, corpus)

@@ -22,6 +22,11 @@ class Request:
     temperature: float  # 0 is greedy
     seed: int
     stop: tuple[str, ...] = ()
+    only: tuple[int, ...] = ()  # If given, the probability is shared among these tokens alone.
+
+    def __post_init__(self) -> None:
+        if not self.prompt_ids or self.max_tokens < 1:
+            raise ValueError("A request needs a prompt, and room for one token.")
 
 
 @dataclass
@@ -69,6 +74,10 @@ class Engine(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+def failed_update(version: int) -> RunError:
+    return RunError(f"The engine's update to weights {version} failed.")
 
 
 def require_all(missing: set[str], version: int) -> None:

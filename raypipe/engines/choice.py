@@ -8,8 +8,14 @@ from raypipe.models import load_model, pick_device
 from raypipe.text import Codec
 
 
-def start_engine(model: ModelConfig, codec: Codec, config: GeneratorConfig, context: int) -> Engine:
-    """`auto` has been settled by then, in `raypipe.runs.layout`."""
+def start_engine(
+    model: ModelConfig, codec: Codec, config: GeneratorConfig, context: int, is_fixed: bool = False
+) -> Engine:
+    """`auto` has been settled by then, in `raypipe.runs.layout`.
+
+    A fixed engine serves the model as it is on disk, as version 0. Any other waits for an update.
+    """
     if config.engine == "vllm":
-        return VllmEngine(model, codec, config, context)
-    return TorchEngine(load_model(model).to(pick_device(model.device)), codec, config, NO_WEIGHTS)
+        return VllmEngine(model, codec, config, context, is_fixed)
+    loaded = load_model(model).to(pick_device(model.device))
+    return TorchEngine(loaded, codec, config, 0 if is_fixed else NO_WEIGHTS)

@@ -12,7 +12,7 @@ PROBE_TEXT = (
     "Where was the author of this book born? <search> author birthplace </search> "
     "She was born in a small town by the river. <answer> a small town </answer>"
 )
-_MOST_ROUNDING = 0.25  # bf16 alone gives up to about a fifth of this.
+_MOST_ROUNDING = 0.25  # Well above what bf16 alone gives: see docs/results.md.
 _LEAST_MOVE = 1e-4
 
 

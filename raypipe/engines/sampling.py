@@ -6,6 +6,16 @@ from torch import Tensor
 from raypipe.errors import RunError
 
 
+def restrict(logits: Tensor, allowed: list[tuple[int, ...]]) -> Tensor:
+    """In place. A row that names no tokens keeps them all."""
+    for row, tokens in enumerate(allowed):
+        if tokens:
+            kept = logits[row, list(tokens)]
+            logits[row] = -torch.inf
+            logits[row, list(tokens)] = kept
+    return logits
+
+
 def sample(logits: Tensor, temperatures: list[float], uniforms: list[float]) -> tuple[list[int], list[float]]:
     """A token and its log-probability for each row. Temperature 0 takes the likeliest.
 

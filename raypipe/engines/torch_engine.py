@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 
 from transformers import PreTrainedModel
 
-from raypipe.engines.base import Buckets, Completion, Request, require_all
+from raypipe.engines.base import Buckets, Completion, Request, failed_update, require_all
 from raypipe.engines.prefix_cache import PrefixCache
 from raypipe.engines.probe import Probe, UpdateCheck
-from raypipe.engines.sampling import sample
+from raypipe.engines.sampling import restrict, sample
 from raypipe.engines.slot_model import SlotModel, Span
-from raypipe.errors import RunError
 
 if TYPE_CHECKING:  # The GPU tests run where only torch and transformers are installed.
     from raypipe.config.recipe import GeneratorConfig
@@ -53,8 +52,6 @@ class TorchEngine:
 
     async def generate(self, request: Request) -> Completion:
         sequence = _Sequence(request)
-        if not request.prompt_ids or request.max_tokens < 1:
-            raise ValueError("A request needs a prompt, and room for one token.")
         if sequence.most_slots > self._config.cache_tokens:
             raise ValueError(f"A request of {sequence.most_slots} tokens exceeds generator.cache_tokens.")
         self._waiting.append(sequence)
@@ -64,7 +61,7 @@ class TorchEngine:
 
     async def update_weights(self, version: int, buckets: Buckets, probe: Probe | None = None) -> None:
         async with self._between_passes:
-            self._broken = RunError(f"The engine's update to weights {version} failed.")
+            self._broken = failed_update(version)
             missing = self._model.parameter_names
             async for bucket in buckets:
                 await asyncio.wrap_future(self._worker.submit(self._model.load, bucket))
@@ -112,8 +109,9 @@ class TorchEngine:
             self.computed_tokens += self._config.batch_tokens - budget
         ready = [sequence for sequence in self._running if len(sequence.slots) == len(sequence.tokens)]
         if ready:
+            logits = self._model.logits_after([sequence.slots[-1] for sequence in ready])
             tokens, logprobs = sample(
-                self._model.logits_after([sequence.slots[-1] for sequence in ready]),
+                restrict(logits, [sequence.request.only for sequence in ready]),
                 [sequence.request.temperature for sequence in ready],
                 [sequence.random.random() for sequence in ready],
             )

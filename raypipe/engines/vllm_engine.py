@@ -1,4 +1,4 @@
-"""The vLLM engine. It holds no weights, and samples nothing, until its first update."""
+"""The vLLM engine. Unless its weights are fixed, it holds none and samples nothing until its first update."""
 
 import asyncio
 import itertools
@@ -11,7 +11,7 @@ from typing import Any
 import safetensors.torch
 
 from raypipe.config.recipe import GeneratorConfig, ModelConfig
-from raypipe.engines.base import NO_WEIGHTS, Buckets, Completion, Request, require_all
+from raypipe.engines.base import NO_WEIGHTS, Buckets, Completion, Request, failed_update, require_all
 from raypipe.engines.probe import Probe, UpdateCheck
 from raypipe.engines.vllm_start import start_vllm
 from raypipe.errors import RunError
@@ -27,7 +27,9 @@ class VllmEngine:
     certain, an adapter changes in flight too, and nothing is sampled before the update has been checked.
     """
 
-    def __init__(self, model: ModelConfig, codec: Codec, config: GeneratorConfig, context: int) -> None:
+    def __init__(
+        self, model: ModelConfig, codec: Codec, config: GeneratorConfig, context: int, is_fixed: bool = False
+    ) -> None:
         outline: Any = load_outline(model)
         # Tied weights are published once, under their first name.
         self._names: dict[str, list[str]] = {}
@@ -35,20 +37,20 @@ class VllmEngine:
         for name, parameter in outline.named_parameters(remove_duplicate=False):
             if parameter.requires_grad:
                 self._names.setdefault(first_names.setdefault(id(parameter), name), []).append(name)
-        self.version = NO_WEIGHTS
+        self.version = 0 if is_fixed else NO_WEIGHTS
         self._codec, self._lora, self._context = codec, model.lora, context
-        self._llm = start_vllm(model, config, outline.config, context)
+        self._llm = start_vllm(model, config, outline.config, context, is_fixed)
         self._scratch = tempfile.TemporaryDirectory(prefix="raypipe-weights-")
         self._numbers = itertools.count(1)
         self._adapter: Any = None
         self._streams: set[asyncio.Task[None]] = set()
         self._is_settled = asyncio.Event()
+        if is_fixed:
+            self._is_settled.set()
         self._broken: RunError | None = None
         self._check = UpdateCheck()
 
     async def generate(self, request: Request) -> Completion:
-        if not request.prompt_ids or request.max_tokens < 1:
-            raise ValueError("A request needs a prompt, and room for one token.")
         if len(request.prompt_ids) + request.max_tokens > self._context:
             raise ValueError(f"A request exceeds env.max_context_tokens = {self._context}.")
         completion = Completion()
@@ -70,7 +72,7 @@ class VllmEngine:
 
     async def update_weights(self, version: int, buckets: Buckets, probe: Probe | None = None) -> None:
         self._is_settled.clear()
-        self._broken = RunError(f"The engine's update to weights {version} failed.")
+        self._broken = failed_update(version)
         try:
             for stream in self._streams:
                 stream.cancel()
@@ -98,6 +100,7 @@ class VllmEngine:
             temperature=request.temperature,
             seed=derive_seed(request.seed, len(completion.ids)),
             stop_token_ids=list(self._codec.eos_ids),
+            allowed_token_ids=list(request.only) or None,
             ignore_eos=True,
             logprobs=0,
         )

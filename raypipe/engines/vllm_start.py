@@ -20,7 +20,9 @@ _ENVIRONMENT = {
 _LORA_RANKS = (8, 16, 32, 64, 128, 256)
 
 
-def start_vllm(model: ModelConfig, config: GeneratorConfig, shape: PretrainedConfig, context: int) -> Any:
+def start_vllm(
+    model: ModelConfig, config: GeneratorConfig, shape: PretrainedConfig, context: int, is_fixed: bool
+) -> Any:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     from vllm import AsyncEngineArgs
@@ -55,7 +57,9 @@ def start_vllm(model: ModelConfig, config: GeneratorConfig, shape: PretrainedCon
         # On a CPU, vLLM dies if it cuts the prompt of a request that has a seed.
         settings["enable_chunked_prefill"] = False
         settings["max_num_batched_tokens"] = max(config.batch_tokens, context)
-    if model.lora:
+    if is_fixed:
+        settings["model"] = str(fetch_model(model.name))
+    elif model.lora:
         rank = next(rank for rank in _LORA_RANKS if rank >= model.lora.rank)
         settings |= {"model": str(fetch_model(model.name)), "enable_lora": True, "max_lora_rank": rank}
     else:

@@ -1,15 +1,17 @@
 """Worked episodes of the search environment, for the warm start."""
 
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from raypipe.config.recipe import WarmStartConfig
 from raypipe.data.files import problem_from
 from raypipe.data.problem import Evidence, Passage, Problem
 from raypipe.data.records import read_records
 from raypipe.envs.search import SearchEnv
-from raypipe.envs.search_dialect import write_action
 from raypipe.errors import InputError, UnfitProblem
+from raypipe.rewards.matching import IDK
 from raypipe.tree import Node
 
 
@@ -41,7 +43,7 @@ async def play(env: SearchEnv, script: Script) -> list[Node]:
     thoughts = script.thoughts or (stock if env.config.think else [""] * len(actions))
     path = [env.root(script.problem)]
     for (kind, text), thought in zip(actions, thoughts, strict=True):
-        ids = env.codec.encode(write_action(kind, text, thought))
+        ids = env.codec.encode(env.dialect.write(kind, text, thought))
         if len(ids) > env.max_action_tokens:
             raise UnfitProblem("an action is longer than env.max_action_tokens")
         outcome = await env.step(script.problem, path, ids)
@@ -61,44 +63,59 @@ async def play_all(env: SearchEnv, scripts: Sequence[Script]) -> list[list[Node]
     return paths
 
 
-async def derive(env: SearchEnv, problems: Sequence[Problem], count: int, seed: int) -> list[list[Node]]:
-    """Demonstrations on `count` random problems whose gold evidence the search tool can really find.
+async def derive(
+    env: SearchEnv, problems: Sequence[Problem], config: WarmStartConfig, seed: int
+) -> list[list[Node]]:
+    """Demonstrations on random problems. One answers if the search tool really finds its gold evidence, and
+    one that abstains does so after a search that finds none of it.
 
     If the dataset has no evidence at all, a passage that holds the gold answer stands in for it.
     """
     problems = [problem for problem in problems if problem.evidence] or [
         replace(problem, evidence=(Evidence("", problem.answers[0]),)) for problem in problems
     ]
+    wanted = {"answer": (config.demonstrations or 0) - config.abstentions, "abstain": config.abstentions}
+    made: Counter[str] = Counter()
     paths = []
     for problem in random.Random(seed).sample(problems, len(problems)):
-        if (searches := await _plan(env, problem)) is None:
+        if (plan := await _plan(env, problem)) is None or made[plan[0]] == wanted[plan[0]]:
             continue
+        kind, searches = plan
         try:
-            paths.append(await play(env, Script(problem, searches)))
+            shown = problem if kind == "answer" else replace(problem, answers=(IDK,))
+            paths.append(await play(env, Script(shown, searches)))
         except UnfitProblem:
             continue
-        if len(paths) == count:
+        made[kind] += 1
+        if len(paths) == config.demonstrations:
             return paths
+    if made["answer"] == wanted["answer"]:
+        raise InputError(
+            f"Only {made['abstain']} of {config.abstentions} demonstrations that abstain could be derived: "
+            "searching rarely fails. Lower warm_start.abstentions, or set warm_start.file."
+        )
     raise InputError(
-        f"Only {len(paths)} of {count} demonstrations could be derived: searching rarely finds the gold "
-        "evidence or answer. Lower warm_start.demonstrations, raise retriever.top_k, or set warm_start.file."
+        f"Only {made['answer']} of {wanted['answer']} demonstrations could be derived: searching rarely "
+        "finds the gold evidence or answer. Lower warm_start.demonstrations, raise retriever.top_k, or set "
+        "warm_start.file."
     )
 
 
-async def _plan(env: SearchEnv, problem: Problem) -> list[str] | None:
-    """Queries that find all the evidence: titles that the agent has read by then, or else the question."""
+async def _plan(env: SearchEnv, problem: Problem) -> tuple[str, list[str]] | None:
+    """Queries for the evidence: titles that the agent has read by then, or else the question."""
     missing, read = list(problem.evidence), problem.question.lower()
     searches: list[str] = []
     while missing and len(searches) < env.config.max_turns:
         titles = dict.fromkeys(item.title.partition(" (")[0] for item in missing)
-        for query in (*(title for title in titles if title and title.lower() in read), problem.question):
+        queries = [*(title for title in titles if title and title.lower() in read), problem.question]
+        for query in queries:
             hits: list[Passage] = await env.search(query)
             left = [item for item in missing if not any(item.text in hit.text for hit in hits)]
             if len(left) < len(missing):
                 break
         else:
-            return None
+            return None if searches else ("abstain", queries[:1])
         missing = left
         searches.append(query)
         read += " ".join(f" {hit.title} {hit.text}" for hit in hits).lower()
-    return searches if searches and not missing else None
+    return None if missing else ("answer", searches)

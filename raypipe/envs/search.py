@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from raypipe.config.recipe import SearchEnvConfig
 from raypipe.data.problem import Passage, Problem
-from raypipe.envs import search_dialect as dialect
 from raypipe.envs.base import Outcome
+from raypipe.envs.dialects.bapo import Bapo
+from raypipe.envs.dialects.base import INVALID_NOTICE, STOP
+from raypipe.envs.dialects.search_r1 import SearchR1
 from raypipe.errors import UnfitProblem
 from raypipe.tree import Node, tokens_of
 
@@ -18,20 +20,18 @@ Search = Callable[[str], Awaitable[list[Passage]]]
 
 class SearchEnv:
     def __init__(self, config: SearchEnvConfig, codec: "Codec", search: Search) -> None:
-        self.stop: tuple[str, ...] = dialect.STOP
+        self.stop: tuple[str, ...] = STOP
         self.max_action_tokens = config.max_action_tokens
         self.config = config
         self.codec = codec
         self.search = search
-        self._open = codec.encode(dialect.OBSERVATION_OPEN)
-        self._close = codec.encode(dialect.OBSERVATION_CLOSE)
-        self._notice = codec.encode(dialect.INVALID_NOTICE)
+        self.dialect = Bapo(config) if config.dialect == "bapo" else SearchR1(config)
+        self._open = codec.encode(self.dialect.opening)
+        self._close = codec.encode(self.dialect.closing)
+        self._notice = codec.encode(INVALID_NOTICE)
 
     def root(self, problem: Problem) -> Node:
-        instructions = self.config.instructions or dialect.instructions(self.config.think)
-        question = problem.question if problem.question.endswith("?") else f"{problem.question}?"
-        default = [{"role": "user", "content": f"{instructions}\nQuestion: {question}\n"}]
-        prompt = self.codec.encode_chat(problem.prompt or default)
+        prompt = self.codec.encode_chat(problem.prompt or self.dialect.messages(problem.question))
         if self._room_after(len(prompt)) < 0:
             raise UnfitProblem("its prompt leaves no room for an action within env.max_context_tokens")
         return Node(
@@ -40,7 +40,8 @@ class SearchEnv:
 
     async def step(self, problem: Problem, path: list[Node], action_ids: list[int]) -> Outcome:
         written = action_ids[:-1] if action_ids[-1] in self.codec.eos_ids else action_ids
-        action = dialect.parse_action(self.codec.decode(written), self.config.think)
+        earlier = [self.codec.decode(node.action_ids) for node in path[1:]]
+        action = self.dialect.parse(self.codec.decode(written), earlier)
         info: dict[str, Any] = {"action": action.kind, "well_formed": action.well_formed}
         if action.kind == "answer":
             return Outcome(info | {"answer": action.text}, done=True)
@@ -54,7 +55,7 @@ class SearchEnv:
         if action.kind == "invalid" or inside < 1:
             return Outcome(info, done=True, limit="context_limit")
         passages = await self.search(action.text) if action.text else []
-        found = self.codec.encode(dialect.write_passages(passages))
+        found = self.codec.encode(self.dialect.show(passages))
         info |= {"query": action.text, "truncated": len(found) > inside}
         return Outcome(info, [*self._open, *found[:inside], *self._close])
 

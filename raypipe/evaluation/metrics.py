@@ -1,47 +1,87 @@
 """Figures over predictions."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
-from scipy import stats
+from numpy.typing import NDArray
 
 from raypipe.errors import RunError
 from raypipe.evaluation.predictions import Prediction
+from raypipe.rewards.answers import correctness
 
-_AVERAGED = ("em", "f1", "well_formed", "searches", "generated_tokens")
+Numbers = NDArray[np.float64]
+
+LABELS = {
+    "em": "exact match",
+    "f1": "F1",
+    "judged": "judged",
+    "accuracy": "accuracy",
+    "precision": "precision",
+    "idk_rate": "IDK rate",
+    "reliability": "reliability",
+    "well_formed": "well formed",
+    "generated_tokens": "tokens",
+    "tool_calls": "tool calls",
+}
+_AVERAGED = ("em", "f1", "judged", "well_formed", "generated_tokens", "tool_calls")
+
+
+class Tally:
+    """Predictions as columns. What failed, is unscored or is not known is left out, never taken as 0."""
+
+    def __init__(self, predictions: Sequence[Prediction]) -> None:
+        def column(name: str) -> Numbers:
+            values = [None if each.error else getattr(each, name) for each in predictions]
+            return np.array(values, dtype=np.float64)
+
+        columns = {name: column(name) for name in _AVERAGED}
+        has_judge = any(each.judged is not None or each.unscored for each in predictions)
+        columns["accuracy"] = columns["judged" if has_judge else "em"]
+        columns["idk_rate"] = np.where(np.isnan(columns["accuracy"]), np.nan, column("idk"))
+        known = {name: values for name, values in columns.items() if not np.isnan(values).all()}
+        self._names = list(known)
+        table = np.array(list(known.values())).reshape(len(known), len(predictions)).T
+        self._values, self._is_known = np.nan_to_num(table), ~np.isnan(table)
+
+    def figures(self, counts: Numbers) -> dict[str, Numbers]:
+        """For each row of `counts`, which says how many times each question counts."""
+        with np.errstate(invalid="ignore", divide="ignore"):
+            means = dict(zip(self._names, (counts @ self._values / (counts @ self._is_known)).T, strict=True))
+            if "accuracy" in means:
+                accuracy, idk_rate = means["accuracy"], means["idk_rate"]
+                means["precision"] = np.where(idk_rate == 1, 0.0, np.minimum(1, accuracy / (1 - idk_rate)))
+                means["reliability"] = (1 - idk_rate) * means["precision"] + idk_rate * accuracy
+        return {name: means[name] for name in LABELS if name in means}
 
 
 def summarize(predictions: Sequence[Prediction]) -> dict[str, float]:
-    """Means over the `n` questions that were put to the agent. The rest are `failed`, not wrong."""
-    scored = [prediction for prediction in predictions if prediction.error is None]
-    if not scored:
-        raise RunError(f"All {len(predictions)} questions of an evaluation failed: {predictions[0].error}")
-    means = {name: fmean(getattr(prediction, name) for prediction in scored) for name in _AVERAGED}
-    return {"n": len(scored), "failed": len(predictions) - len(scored), **means}
+    """Over the `n` questions that were put to the agent. The rest are `failed`, not wrong."""
+    failed = sum(each.error is not None for each in predictions)
+    figures = Tally(predictions).figures(np.ones((1, len(predictions))))
+    return {
+        "n": len(predictions) - failed,
+        "failed": failed,
+        "unscored": sum(each.unscored is not None for each in predictions),
+        **{name: float(values[0]) for name, values in figures.items()},
+    }
 
 
-@dataclass(frozen=True)
-class Gain:
-    mean: float
-    low: float
-    high: float
+def require_figures(predictions: Sequence[Prediction]) -> None:
+    if all(each.error or each.unscored for each in predictions):
+        cause = predictions[0].error or predictions[0].unscored
+        raise RunError(f"All {len(predictions)} questions of an evaluation failed: {cause}")
 
 
-def paired_gain(before: Sequence[Prediction], after: Sequence[Prediction], metric: str) -> Gain | None:
-    """The mean change on the same questions, with a 95% bootstrap interval. None with under two pairs."""
-    changes = np.array(
-        [
-            getattr(late, metric) - getattr(early, metric)
-            for early, late in zip(before, after, strict=True)
-            if early.error is None and late.error is None
-        ]
-    )
-    if len(changes) < 2:
-        return None
-    result = stats.bootstrap(
-        (changes,), np.mean, method="percentile", batch=500, rng=np.random.default_rng(0)
-    )
-    low, high = result.confidence_interval
-    return Gain(float(changes.mean()), float(low), float(high))
+def mean_correctness(predictions: Sequence[Prediction], metric: str) -> float:
+    """As in training, with -1 for a malformed path, but with no bonus."""
+    scores = [(each.well_formed or 0, getattr(each, metric)) for each in predictions if each.error is None]
+    return fmean(correctness(well_formed, score) for well_formed, score in scores if score is not None)
+
+
+def by_dataset(predictions: Sequence[Prediction]) -> dict[str, list[Prediction]]:
+    datasets = defaultdict(list)
+    for each in predictions:
+        datasets[each.dataset].append(each)
+    return dict(datasets)

@@ -1,17 +1,23 @@
 """An agent's answers to held-out questions."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from raypipe.agent import Agent
+from raypipe.agent import Agent, together
 from raypipe.data.problem import Problem
-from raypipe.errors import Outage, UnfitProblem
-from raypipe.rewards.answers import answer_parts
+from raypipe.errors import Outage, UnfitProblem, Unscored
+from raypipe.judging.base import Judge, judged
+from raypipe.rewards.answers import is_well_formed
+from raypipe.rewards.matching import match
+from raypipe.tree import cost_of
+
+_JUDGED_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """A line of a predictions file."""
+    """A line of a predictions file. What is not known is None."""
 
     dataset: str
     id: str
@@ -20,31 +26,38 @@ class Prediction:
     prediction: str | None = None  # None if the agent gave no answer.
     em: float = 0.0
     f1: float = 0.0
-    well_formed: float = 0.0
-    searches: int = 0
-    generated_tokens: int = 0
+    idk: float = 0.0
+    judged: float | None = None
+    well_formed: float | None = None
+    tool_calls: float | None = None
+    generated_tokens: float | None = None
     error: str | None = None  # Why the question could not be put to the agent.
+    unscored: str | None = None  # Why the judge gave no verdict.
 
 
 async def predict(agent: Agent, problem: Problem) -> Prediction:
-    asked: dict[str, Any] = {
-        "dataset": problem.dataset,
-        "id": problem.id,
-        "question": problem.question,
-        "golden_answers": list(problem.answers),
-    }
+    asked = Prediction(problem.dataset, problem.id, problem.question, list(problem.answers))
     try:
         path = [agent.env.root(problem)]
         path += await agent.finish(problem, path, seed=0)
     except (Outage, UnfitProblem) as error:
-        return Prediction(**asked, error=str(error))
-    parts = answer_parts(problem, path)
-    return Prediction(
-        **asked,
-        prediction=path[-1].info.get("answer"),
-        em=parts["em"],
-        f1=parts["f1"],
-        well_formed=parts["well_formed"],
-        searches=sum("query" in node.info for node in path),
-        generated_tokens=sum(len(node.action_ids) for node in path),
-    )
+        return replace(asked, error=str(getattr(error, "cause", error)))
+    answer = path[-1].info.get("answer")
+    figures: dict[str, Any] = match(answer, problem.answers) | cost_of(path)
+    return replace(asked, prediction=answer, well_formed=float(is_well_formed(path)), **figures)
+
+
+async def judge_all(judge: Judge, predictions: Sequence[Prediction]) -> list[Prediction]:
+    async def one(each: Prediction) -> Prediction:
+        if each.error is not None:
+            return each
+        try:
+            verdict = await judged(judge, each.question, each.golden_answers, each.prediction)
+        except Unscored as error:
+            return replace(each, judged=None, unscored=str(error))
+        return replace(each, judged=verdict, unscored=None)
+
+    done: list[Prediction] = []
+    for start in range(0, len(predictions), _JUDGED_AT_ONCE):
+        done += await together(map(one, predictions[start : start + _JUDGED_AT_ONCE]))
+    return done

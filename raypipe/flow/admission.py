@@ -1,11 +1,13 @@
 """What may be sampled and what is trained next, so that no token is staler than the bound."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from raypipe.config.recipe import FlowConfig
 from raypipe.errors import RunError
 from raypipe.flow.ledger import Entry, Ledger, State
+from raypipe.flow.stage import Stage
 
 _FEWEST_DROPS_TO_GIVE_UP = 32
 
@@ -15,6 +17,17 @@ class Lease:
     ticket: int
     attempt: int
     min_version: int
+    redraws: int = 0
+
+
+@dataclass(frozen=True)
+class Result:
+    """What admission needs to know of a scored group."""
+
+    oldest_version: int
+    size: int
+    is_barren: bool = False
+    cost: Mapping[str, int] = field(default_factory=dict)
 
 
 class Admission:
@@ -23,10 +36,13 @@ class Admission:
     The time is passed in, so every behaviour can be tested without waiting.
     """
 
-    def __init__(self, config: FlowConfig, steps: int, tickets: int | None = None) -> None:
+    def __init__(
+        self, config: FlowConfig, steps: int, tickets: int | None = None, stage: Stage | None = None
+    ) -> None:
         self.ledger = Ledger()
+        self.stage = stage
         self.version = 0
-        self.counts = Counter(stale=0, reissued=0, dropped=0)
+        self.counts = Counter(stale=0, reissued=0, dropped=0, redrawn=0, unscored=0)
         self.last_failure: str | None = None
         self._config = config
         self._steps = steps
@@ -42,28 +58,42 @@ class Admission:
             entry = self.ledger.admit()
         entry.state, entry.version, entry.deadline = State.LEASED, self.version, now + self._config.lease_s
         entry.attempt += 1
-        return Lease(entry.ticket, entry.attempt, self.version)
+        return Lease(entry.ticket, entry.attempt, self.version, entry.redraws)
 
     def available(self) -> int:
         """How many leases could be given now."""
         return len(self.ledger.having(State.PENDING)) + self._room()
 
-    def complete(self, lease: Lease, oldest_version: int, size: int) -> bool:
+    def complete(self, lease: Lease, result: Result) -> bool:
         """False if the result is not wanted."""
         entry = self.ledger.leased(lease.ticket, lease.attempt)
         if entry is None:
             return False
-        entry.state, entry.version, entry.size = State.READY, oldest_version, size
+        entry.state, entry.version, entry.size = State.READY, result.oldest_version, result.size
+        entry.is_barren = result.is_barren
+        entry.cost.update(result.cost)
         self._drops_in_a_row = 0
+        self._redraw(entry)
         return True
 
-    def fail(self, lease: Lease, reason: str, retry: bool = True) -> None:
+    def validated(self, step: int, correctness: float) -> None:
+        if self.stage:
+            self.stage.observe(step, correctness, self._next_open_step())
+            for entry in self.ledger.having(State.READY):
+                self._redraw(entry)
+
+    def is_plateau(self) -> bool:
+        """For the batch being assembled or trained. Once that is assembled, the answer stays."""
+        return self.stage is not None and self.stage.is_plateau(self.version + 1)
+
+    def fail(self, lease: Lease, reason: str, retry: bool = True, is_unscored: bool = False) -> None:
         """A reissue keeps its slot, and a drop returns it."""
         entry = self.ledger.leased(lease.ticket, lease.attempt)
         if entry is None:
             return
         entry.failures += 1
         self.last_failure = reason
+        self.counts["unscored"] += is_unscored
         if retry and entry.failures < self._config.attempts:
             entry.state = State.PENDING
             self.counts["reissued"] += 1
@@ -91,6 +121,18 @@ class Admission:
         self._batch = None
         self.version += 1
 
+    def _next_open_step(self) -> int:
+        return self.version + (1 if self._batch is None else 2)
+
+    def _redraw(self, entry: Entry) -> None:
+        stage = self.stage
+        if not (stage and entry.is_barren and entry.redraws < stage.redraws):
+            return
+        if stage.is_plateau(self._next_open_step()) and entry.ticket not in (self._batch or ()):
+            entry.state = State.PENDING
+            entry.redraws += 1
+            self.counts["redrawn"] += 1
+
     def _room(self) -> int:
         size, ledger = self._config.groups_per_step, self.ledger
         batches = min(self._config.max_staleness + 1, self._steps - self.version)
@@ -107,6 +149,8 @@ class Admission:
         if self.version >= self._steps:
             return []
         oldest_allowed = self.version - self._config.max_staleness
+        if self.stage and self.stage.awaits(oldest_allowed):
+            return None  # The stage may be no staler than the tokens.
         for entry in ledger.having(State.READY):
             if entry.version < oldest_allowed:
                 entry.state, entry.was_stale = State.PENDING, True

@@ -1,11 +1,11 @@
 """The ledger: what has become of every problem of every epoch."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-_STORED = ("ticket", "state", "attempt", "failures", "was_stale", "version")
+_STORED = ("ticket", "state", "attempt", "failures", "was_stale", "version", "redraws", "is_barren", "cost")
 
 
 class State(StrEnum):
@@ -28,6 +28,9 @@ class Entry:
     version: int = 0  # leased: the oldest weights that it may use; ready: the oldest that it did use
     deadline: float = 0.0
     size: int = 0
+    redraws: int = 0
+    is_barren: bool = False
+    cost: Counter[str] = field(default_factory=Counter)  # of every result so far, used or not
 
 
 class Ledger:
@@ -40,6 +43,7 @@ class Ledger:
         self.issued = 0
         self.open: dict[int, Entry] = {}
         self.dropped: dict[int, str] = {}
+        self.cost: Counter[str] = Counter()  # of the tickets that are closed
 
     def state(self, ticket: int) -> State:
         if ticket in self.open:
@@ -62,7 +66,7 @@ class Ledger:
         return entry if entry and entry.state is State.LEASED and entry.attempt == attempt else None
 
     def close(self, ticket: int, drop_reason: str | None = None) -> None:
-        del self.open[ticket]
+        self.cost.update(self.open.pop(ticket).cost)
         if drop_reason is not None:
             self.dropped[ticket] = drop_reason
 
@@ -72,6 +76,7 @@ class Ledger:
     def snapshot(self) -> dict[str, Any]:
         return {
             "issued": self.issued,
+            "cost": dict(self.cost),
             "open": [{name: getattr(entry, name) for name in _STORED} for entry in self.open.values()],
             "dropped": [{"ticket": ticket, "reason": reason} for ticket, reason in self.dropped.items()],
         }

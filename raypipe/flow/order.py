@@ -1,11 +1,10 @@
 """Which problem a ticket stands for."""
 
-import hashlib
-import json
 import random
 from collections.abc import Sequence
 from functools import cached_property
 
+from raypipe import fingerprints
 from raypipe.data.problem import Problem
 from raypipe.seeds import derive_seed
 
@@ -21,11 +20,11 @@ class Order:
     @cached_property
     def identity(self) -> dict[str, int | str]:
         """What stored tickets depend on: under another seed or other problems they mean something else."""
-        names = json.dumps([(each.dataset, each.id, each.question, each.answers) for each in self._problems])
+        names = [(each.dataset, each.id, each.question, each.answers) for each in self._problems]
         return {
             "seed": self._seed,
             "problems": len(self._problems),
-            "sha256": hashlib.sha256(names.encode()).hexdigest(),
+            "sha256": fingerprints.of_value(names, digits=64),
         }
 
     def __getitem__(self, ticket: int) -> tuple[Problem, int]:

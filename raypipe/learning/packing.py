@@ -33,6 +33,9 @@ class Path:
         return cls(tokens_of(nodes)[: written[-1] + 1], written, logprobs, advantage)
 
 
+WEIGHTLESS = Path([0, 0], [1], [], advantage=0.0)  # For a pass that must be made, and teach nothing.
+
+
 def weigh(paths: Sequence[Path], average: Literal["token", "path"]) -> list[Path]:
     """Fix the average over one whole update, so that no later cut can change it."""
     total = sum(len(path.written) for path in paths)
@@ -87,7 +90,7 @@ def pack_paths(
             range(budget), True, key=lambda size: len(_cut(walk, size, longest_shared)) <= passes * ranks
         )
     mine = sorted(_cut(walk, budget, longest_shared), key=_size, reverse=True)[rank::ranks]
-    filler = [(Path([0, 0], [1], [], advantage=0.0), 0)]
+    filler = [(WEIGHTLESS, 0)]
     return [_lay_out(part) for part in mine + [filler] * (passes - len(mine))]
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from raypipe.config.recipe import LearnerConfig
 from raypipe.errors import InputError
-from raypipe.learning.packing import Path, pack_paths
+from raypipe.learning.packing import WEIGHTLESS, pack_paths
 from raypipe.learning.scorer import Scorer
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -75,7 +75,7 @@ class ZeroOptimizer:
 
     def load_state(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         # DeepSpeed creates the moments at the first update, so make one that changes no weight.
-        (pack,) = pack_paths([Path([0, 0], [1], [], advantage=0.0)], budget=1)
+        (pack,) = pack_paths([WEIGHTLESS], budget=1)
         self.backward(self.forward(pack, 1.0)[0].sum() * 0)
         self.step(lr=0.0)
         self.forget_moments()

@@ -1,6 +1,5 @@
 """A corpus and its ranker in one folder, built on first use and kept."""
 
-import hashlib
 import itertools
 import json
 import shutil
@@ -11,13 +10,13 @@ from pathlib import Path
 import pyarrow as pa
 from filelock import FileLock
 
+from raypipe import fingerprints
 from raypipe.config.recipe import DenseConfig, RetrieverConfig
 from raypipe.data.files import read_corpus
 from raypipe.data.problem import Passage
 from raypipe.formats import check_format
 from raypipe.hub import fetch_model
 from raypipe.retrieval.base import Ranker
-from raypipe.storage import open_bytes
 
 FORMAT = 1
 _SCHEMA = pa.schema([("id", pa.string()), ("title", pa.string()), ("text", pa.string())])
@@ -44,14 +43,20 @@ class Index:
         ]
 
 
-def open_index(corpus: str, config: RetrieverConfig, store: Path) -> Index:
-    """The index in `store` for this corpus's content and this ranker; built now if there is none."""
-    manifest: dict[str, object] = {"format": FORMAT, "kind": config.kind, "corpus_sha256": _sha256([corpus])}
+def describe_index(corpus: str, config: RetrieverConfig) -> tuple[str, dict[str, object]]:
+    """The name and the manifest of the index for this corpus's content and this ranker."""
+    content = fingerprints.of_files([corpus])
+    manifest: dict[str, object] = {"format": FORMAT, "kind": config.kind, "corpus_sha256": content}
     if isinstance(config, DenseConfig):
-        weights = sorted(fetch_model(config.encoder).glob("*.safetensors"))
-        manifest |= {"encoder": config.encoder, "encoder_sha256": _sha256(map(str, weights))}
-    name = hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()[:16]
-    folder, ranker = store / f"{config.kind}-{name}", make_ranker(config)
+        weights = fingerprints.of_model(fetch_model(config.encoder))
+        manifest |= {"encoder": config.encoder, "encoder_sha256": weights}
+    return f"{config.kind}-{fingerprints.of_value(manifest)}", manifest
+
+
+def open_index(corpus: str, config: RetrieverConfig, store: Path) -> Index:
+    """Built now, if `store` does not hold it."""
+    name, manifest = describe_index(corpus, config)
+    folder, ranker = store / name, make_ranker(config)
     store.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not (folder / "manifest.json").is_file():
@@ -85,15 +90,6 @@ def make_ranker(config: RetrieverConfig) -> Ranker:
     from raypipe.retrieval.bm25 import Bm25Ranker
 
     return Bm25Ranker()
-
-
-def _sha256(files: Iterable[str]) -> str:
-    digest = hashlib.sha256()
-    for location in files:
-        with open_bytes(location) as file:
-            while block := file.read(1 << 24):
-                digest.update(block)
-    return digest.hexdigest()
 
 
 def _mapped_passages(folder: Path) -> pa.Table:

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from raypipe.tree import Group
+from raypipe.tree import Group, cost_of
 
 
 def batch_metrics(groups: Sequence[Group], version: int) -> dict[str, float]:
-    leaves = [node for group in groups for node in group.nodes() if node.kept]
+    leaves = [leaf for group in groups for leaf in group.kept_leaves()]
     nodes = [node for group in groups for node in group.nodes()]
     rewards: dict[str, list[float]] = defaultdict(list)
     for leaf in leaves:
@@ -18,8 +18,7 @@ def batch_metrics(groups: Sequence[Group], version: int) -> dict[str, float]:
     return {f"reward/{name}": fmean(values) for name, values in rewards.items()} | {
         "rollout/groups": len(groups),
         "rollout/paths": len(leaves),
-        "rollout/generated_tokens": sum(len(node.action_ids) for node in nodes),
-        "rollout/tool_calls": sum("query" in node.info for node in nodes),
+        **{f"rollout/{name}": count for name, count in cost_of(nodes).items()},
         "rollout/truncated_observations": sum(bool(node.info.get("truncated")) for node in nodes),
         "rollout/turn_limit": fmean(leaf.finish_reason == "turn_limit" for leaf in leaves),
         "rollout/context_limit": fmean(leaf.finish_reason == "context_limit" for leaf in leaves),

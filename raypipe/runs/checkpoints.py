@@ -42,6 +42,11 @@ class Checkpoint:
                 # Sorted, since ranks must go through them together and each gets them in another order.
                 yield from sorted(safetensors.torch.load(self.read(name)).items())
 
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        for key, value in self.tensors():
+            if key.startswith("weights/"):
+                yield key.removeprefix("weights/"), value
+
 
 def save_checkpoint(
     checkpoints: Folder,
@@ -68,10 +73,17 @@ def save_checkpoint(
 
 def list_checkpoints(checkpoints: Folder) -> list[Checkpoint]:
     """The committed ones, oldest first."""
-    found = []
-    for name in checkpoints.names():
-        if name.startswith("step-") and _MANIFEST in (folder := checkpoints / name).names():
-            manifest = json.loads(folder.read(_MANIFEST))
-            check_format(manifest, FORMAT, f"The checkpoint {folder.location}")
-            found.append(Checkpoint(folder, manifest["step"], manifest["crc32"]))
+    folders = (checkpoints / name for name in checkpoints.names() if name.startswith("step-"))
+    found = [open_checkpoint(folder) for folder in folders if _MANIFEST in folder.names()]
     return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+
+def open_checkpoint(folder: Folder) -> Checkpoint:
+    try:
+        manifest = json.loads(folder.read(_MANIFEST))
+    except (OSError, ValueError):
+        raise InputError(
+            f"The checkpoint {folder.location} is not whole: it lacks a sound {_MANIFEST}."
+        ) from None
+    check_format(manifest, FORMAT, f"The checkpoint {folder.location}")
+    return Checkpoint(folder, manifest["step"], manifest["crc32"])

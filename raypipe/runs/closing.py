@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raypipe.config.recipe import Recipe
+from raypipe.evaluation.metrics import LABELS
 
 _GRPO = "expansion.kind=chains expansion.chains=6 advantage=group"
 _OWN_FILES = "data.train=train.jsonl data.test=test.jsonl data.corpus=corpus.jsonl"
@@ -20,9 +21,8 @@ def closing_words(summary: dict[str, Any], recipe: Recipe, source: str) -> str:
     if len(history) > 1:
         first, last = history[0], history[-1]
         lines.append(f"On {last['n']} held-out {split} questions, from step 0 to step {last['step']}:")
-        lines += [
-            _change(name, metric, first, last) for metric, name in (("em", "exact match"), ("f1", "F1"))
-        ]
+        shown = ["em", "f1", "judged", *(("precision", "reliability") if recipe.env.abstain else ())]
+        lines += [_change(metric, first, last) for metric in shown if metric in first and metric in last]
     control = "expansion.kind=random advantage=tree+group" if recipe.expansion.kind == "chains" else _GRPO
     uri = summary["mlflow"]["uri"]
     curves = (
@@ -35,6 +35,7 @@ def closing_words(summary: dict[str, Any], recipe: Recipe, source: str) -> str:
         "Try next:",
         f"  see the curves       {curves}",
         f"  trees or chains?     {command} {control}",
+        f"  set two side by side {_program('raypipe')} compare {shlex.quote(summary['dir'])} OTHER_RUN",
         f"  your own questions   {command} {own_files}",
     ]
     return "\n".join(lines)
@@ -45,8 +46,8 @@ def _program(name: str) -> str:
     return name if shutil.which(name) else shlex.quote(str(Path(sys.executable).with_name(name)))
 
 
-def _change(name: str, metric: str, first: dict[str, Any], last: dict[str, Any]) -> str:
-    line = f"  {name:<12} {first[metric]:.3f} -> {last[metric]:.3f}"
+def _change(metric: str, first: dict[str, Any], last: dict[str, Any]) -> str:
+    line = f"  {LABELS[metric]:<12} {first[metric]:.3f} -> {last[metric]:.3f}"
     if gain := last.get(f"{metric}_gain"):
         verdict = "improved" if gain["low"] > 0 else "got worse" if gain["high"] < 0 else "no clear change"
         line += f"  {verdict}: {gain['mean']:+.3f} (95% interval {gain['low']:+.3f} to {gain['high']:+.3f})"

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from raypipe.config.recipe import Recipe, RunConfig
+from raypipe.config.recipe import Recipe, RunConfig, Section
 from raypipe.data.records import to_json_lines
 from raypipe.errors import InputError
 from raypipe.evaluation.predictions import Prediction
@@ -23,6 +23,7 @@ from raypipe.tree import Group
 from raypipe.tree_arrow import to_table
 
 FORMAT = 1
+HISTORY_KEYS = {"test": "eval", "validation": "validation"}  # in summary.json
 
 
 def new_location(config: RunConfig) -> str:
@@ -38,7 +39,7 @@ def new_location(config: RunConfig) -> str:
     return folder.location
 
 
-def public_values(recipe: Recipe) -> dict[str, Any]:
+def public_values(recipe: Section) -> dict[str, Any]:
     """The recipe as plain values, with no secret in it."""
     return _redacted(recipe.model_dump(mode="json"))
 
@@ -51,6 +52,10 @@ def _redacted(value: Any) -> Any:
     return redact(value) if isinstance(value, str) else value
 
 
+def predictions_file(split: str, step: int) -> str:
+    return f"eval/{split}-{step:06d}.jsonl"
+
+
 def to_parquet(groups: Iterable[Group]) -> bytes:
     sink = pa.BufferOutputStream()
     pq.write_table(to_table(groups), sink, compression="zstd")
@@ -61,6 +66,7 @@ class RunDirectory:
     def __init__(self, location: str) -> None:
         self.folder = Folder(location)
         self.checkpoints = self.folder / "checkpoints"
+        self.world_corpus = (self.folder / "world/corpus.jsonl").location
 
     def write_config(self, recipe: Recipe) -> None:
         text = yaml.safe_dump(public_values(recipe), sort_keys=False, allow_unicode=True)
@@ -94,7 +100,7 @@ class RunDirectory:
         self.folder.write("metrics.jsonl", to_json_lines(finite))
 
     def write_predictions(self, split: str, step: int, predictions: Sequence[Prediction]) -> None:
-        self.folder.write(f"eval/{split}-{step:06d}.jsonl", to_json_lines(map(vars, predictions)))
+        self.folder.write(predictions_file(split, step), to_json_lines(map(vars, predictions)))
 
     def write_trees(self, step: int, groups: Sequence[Group]) -> None:
         self.folder.write(f"trees/step-{step:06d}.parquet", to_parquet(groups))

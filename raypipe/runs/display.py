@@ -9,6 +9,8 @@ from typing import IO, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
+from raypipe.evaluation.metrics import LABELS
+
 _RECENT_STEPS = 20
 
 
@@ -73,9 +75,19 @@ class Display:
         if metrics["learner/nonfinite"]:
             self.note(f"step {step}: a gradient was not finite, so its update was skipped (see bad_batches/)")
 
+    def advance(self, done: int, text: str) -> None:
+        self._progress.update(self._task, completed=done)
+        self.status(text if self._is_live else f"{done}/{self._steps}  {text}")
+
     def evaluation(self, split: str, step: int, figures: Mapping[str, float]) -> None:
+        names = [
+            "em",
+            "f1",
+            "judged",
+            *(("precision", "idk_rate") if figures["idk_rate"] else ()),
+            "well_formed",
+        ]
+        shown = "  ".join(f"{LABELS[name]} {figures[name]:.3f}" for name in names if name in figures)
         failed = f", {figures['failed']} more failed" if figures["failed"] else ""
-        self.note(
-            f"{split} at step {step}: exact match {figures['em']:.3f}  F1 {figures['f1']:.3f}  "
-            f"well formed {figures['well_formed']:.2f}  ({figures['n']} questions{failed})"
-        )
+        unscored = f", {figures['unscored']} with no verdict" if figures["unscored"] else ""
+        self.note(f"{split} at step {step}: {shown}  ({figures['n']} questions{unscored}{failed})")

@@ -1,18 +1,21 @@
 """Everything that a run reads, loaded and checked before anything is started."""
 
 import itertools
-import random
 from collections import deque
 from dataclasses import dataclass
 
+from raypipe import fingerprints
 from raypipe.config.recipe import DenseConfig, Recipe
 from raypipe.data.files import read_corpus, write_dataset
 from raypipe.data.problem import Problem
-from raypipe.data.splits import load_splits
+from raypipe.data.splits import at_most, load_splits
 from raypipe.data.world import generate_world
 from raypipe.envs.demonstrations import Script, read_scripts
 from raypipe.errors import InputError
+from raypipe.flow.stage import Stage
 from raypipe.hub import fetch_config, fetch_model
+from raypipe.judging.service import check_judge, judge_identity
+from raypipe.retrieval.index import describe_index
 from raypipe.runs.directory import RunDirectory, new_location
 from raypipe.runs.layout import check_installed, lay_out, this_machine
 from raypipe.runs.submitted import check_lasting, on_any_node
@@ -39,14 +42,32 @@ class Inputs:
         if self.recipe.data.world and not self.recipe.data.corpus:
             write_dataset(generate_world(self.recipe.data.world), self.directory.folder / "world")
 
+    def identities(self) -> dict[str, str]:
+        """What two runs must share for their figures to be comparable."""
+        splits = {"train": self.train, **self.held_out}
+        found = {split: fingerprints.of_problems(problems) for split, problems in splits.items() if problems}
+        found["index"] = describe_index(self.corpus, self.recipe.retriever)[0]
+        return found | ({"judge": judge_identity(self.recipe.llm_judge)} if self.recipe.llm_judge else {})
+
 
 def load_data(recipe: Recipe) -> tuple[dict[str, list[Problem]], list[Script]]:
     splits = load_splits(recipe.data)
+    if not splits["train"]:
+        raise InputError("Set data.train and data.corpus, or data.world for the sample world.")
     if recipe.data.corpus:
-        deque(itertools.islice(read_corpus(recipe.data.corpus), _CORPUS_ROWS_CHECKED), maxlen=0)
+        check_corpus(recipe.data.corpus)
     elif recipe.data.train:
         raise InputError("data.train needs a corpus to search. Set data.corpus too.")
+    if Stage.of(recipe) and not splits["validation"]:
+        raise InputError(
+            "boundary.stage_modulator reads the validation split, which is empty. Set data.validation, "
+            "or raise data.validation_share."
+        )
     return splits, _scripts(recipe, splits["train"])
+
+
+def check_corpus(location: str) -> None:
+    deque(itertools.islice(read_corpus(location), _CORPUS_ROWS_CHECKED), maxlen=0)
 
 
 def load_inputs(recipe: Recipe, is_local: bool) -> Inputs:
@@ -54,41 +75,48 @@ def load_inputs(recipe: Recipe, is_local: bool) -> Inputs:
     check_lasting(recipe)
     directory = RunDirectory(new_location(recipe.run))
     splits, scripts = load_data(recipe)
+    check_models(recipe, is_local, trains=True)
+    corpus = on_any_node(recipe.data.corpus or directory.world_corpus)
+    held_out: dict[str, list[Problem]] = {
+        split: at_most(splits[split], recipe.eval.most(split))
+        for split in recipe.eval.splits
+        if splits[split]
+    }
+    return Inputs(portable(recipe, directory), directory, splits["train"], held_out, scripts, corpus)
+
+
+def check_models(recipe: Recipe, is_local: bool, trains: bool) -> None:
     fetch_config(recipe.model.name)
+    if recipe.llm_judge:
+        check_judge(recipe.llm_judge)
 
     from raypipe.models import check_model
 
     check_model(recipe.model.name, recipe.env.max_context_tokens, recipe.generator.tensor_parallel)
-    check_installed(lay_out(recipe, this_machine(), can_grow=not is_local))
-    corpus = on_any_node(recipe.data.corpus or (directory.folder / "world/corpus.jsonl").location)
-    held_out: dict[str, list[Problem]] = {
-        split: _at_most(splits[split], recipe.eval.limit) for split in recipe.eval.splits if splits[split]
-    }
+    check_installed(lay_out(recipe, this_machine(), not is_local, trains))
 
+
+def portable(recipe: Recipe, directory: RunDirectory) -> Recipe:
+    """With its models downloaded, and with paths that hold in any process."""
     values = recipe.model_dump()
     values["run"]["dir"] = directory.folder.location
     for split in ("train", "validation", "test"):
         values["data"][split] = [on_any_node(file) for file in values["data"][split]]
     if recipe.data.corpus:
-        values["data"]["corpus"] = corpus
+        values["data"]["corpus"] = on_any_node(recipe.data.corpus)
     if recipe.warm_start and recipe.warm_start.file:
         values["warm_start"]["file"] = on_any_node(recipe.warm_start.file)
     values["model"]["name"] = _fetched(recipe.model.name)
     if isinstance(recipe.retriever, DenseConfig):
         values["retriever"]["encoder"] = _fetched(recipe.retriever.encoder)
-    return Inputs(Recipe.model_validate(values), directory, splits["train"], held_out, scripts, corpus)
+    if recipe.llm_judge and not recipe.llm_judge.url:
+        values["llm_judge"]["model"] = _fetched(recipe.llm_judge.model)
+    return Recipe.model_validate(values)
 
 
 def _fetched(model: str) -> str:
     fetch_model(model)
     return on_any_node(model) if expand(model).is_dir() else model
-
-
-def _at_most(problems: list[Problem], limit: int | None) -> list[Problem]:
-    """A fixed sample, since the first rows of a file are often all of one kind."""
-    if limit is None or limit >= len(problems):
-        return problems
-    return [problems[row] for row in sorted(random.Random(0).sample(range(len(problems)), limit))]
 
 
 def _scripts(recipe: Recipe, train: list[Problem]) -> list[Script]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from raypipe.config.recipe import DenseConfig, Recipe
+from raypipe.config.recipe import DenseConfig, GeneratorConfig, LlmJudgeConfig, Recipe
 from raypipe.errors import InputError
 
 # A head that offers this resource says that each role has nodes of its own, which offer raypipe_ROLE.
@@ -19,11 +19,12 @@ class Role:
     most: int
     cpus: float  # of each worker
     gpus: float
-    has_own_nodes: bool
+    nodes: str | None = None  # the kind that it must run on
+    neighbours: int = 1  # other roles that may be computing on its node's cores
 
     @property
     def node_kind(self) -> dict[str, float]:
-        return {f"raypipe_{self.name}": 1} if self.has_own_nodes else {}
+        return {f"raypipe_{self.nodes}": 1} if self.nodes else {}
 
     @property
     def needs(self) -> dict[str, float]:
@@ -32,69 +33,96 @@ class Role:
         return {name: amount for name, amount in asked.items() if amount}
 
     def threads(self, cores: float) -> int:
-        """On a node with that many cores, which the generators and the learner may be sharing."""
-        return max(1, int(cores) // 2 // min(self.fewest, 8))
+        return max(1, int(cores) // (1 + self.neighbours) // min(self.fewest, 8))
 
 
 @dataclass(frozen=True)
 class Layout:
-    recipe: Recipe  # with the device and the engine settled
+    recipe: Recipe  # with the devices and the engines settled
     is_local: bool  # Only the driver can tell.
     generator: Role
     learner: Role
     retriever: Role
+    llm_judge: Role | None
 
 
-def lay_out(recipe: Recipe, resources: Mapping[str, float], can_grow: bool) -> Layout:
+def lay_out(recipe: Recipe, resources: Mapping[str, float], can_grow: bool, trains: bool = True) -> Layout:
     """`resources` are what the cluster has now. One that can grow is asked for what it lacks, too."""
-    generator, learners = recipe.generator, recipe.learner.workers
     gpus = int(resources.get("GPU", 0))
-    device = recipe.model.device if recipe.model.device != "auto" else "cuda" if gpus else "cpu"
-    engine = generator.engine
-    if engine == "auto":
-        engine = (
-            "vllm" if device == "cuda" and (generator.tensor_parallel > 1 or find_spec("vllm")) else "torch"
-        )
-    if engine == "torch" and generator.tensor_parallel > 1:
-        raise InputError("generator.tensor_parallel above 1 needs generator.engine=vllm.")
+    recipe = _with_devices(recipe, "cuda" if gpus else "cpu")
+    generator, learners, judge = recipe.generator, recipe.learner.workers * trains, recipe.llm_judge
+    on_gpu = recipe.model.device == "cuda"
+    judge_on_gpu = judge is not None and not judge.url and judge.device == "cuda"
 
     retriever_gpus = recipe.retriever.gpus if isinstance(recipe.retriever, DenseConfig) else 0
     room = math.inf if can_grow else gpus - retriever_gpus
     if room < 0:
         raise InputError(f"retriever.gpus is {retriever_gpus}, but there are {gpus} GPUs. Lower it.")
-    share = _gpu_share(recipe, min(room, recipe.cluster.gpus or math.inf)) if device == "cuda" else 0
-    own_nodes = ROLE_NODES in resources
-    # Elsewhere, few enough that any number of workers fits beside one another.
+    room = min(room, recipe.cluster.gpus or math.inf)
+    if judge_on_gpu and not on_gpu and room < 1:
+        raise InputError("llm_judge.device is cuda, but no GPU is left for it. Set it to cpu.")
+    share = _gpu_share(generator, learners, judge_on_gpu, room) if on_gpu else 0
+    if 0 < share < 1:
+        # vLLM measures what is free on the whole GPU, so beside another role its cache is sized in tokens.
+        recipe = recipe.model_copy(update={"generator": generator.model_copy(update={"gpu_memory": None})})
+
+    def nodes(kind: str) -> str | None:
+        return kind if ROLE_NODES in resources else None
+
+    # Without nodes of their own, few enough that any number of workers fits beside one another.
     cores = max(resources.get("CPU", 0), 1)
-    cpus = 1 if own_nodes else max(0.001, round(min(0.25, cores / (generator.workers + learners) / 2), 3))
-    # vLLM measures what is free on the whole GPU, so beside another role its cache is sized in tokens.
-    gpu_memory = None if 0 < share < 1 else generator.gpu_memory
-    settled = {
-        "model": recipe.model.model_copy(update={"device": device}),
-        "generator": generator.model_copy(update={"engine": engine, "gpu_memory": gpu_memory}),
-    }
-    most = generator.max_workers or generator.workers
+    fitting = max(0.001, round(min(0.25, cores / (generator.workers + learners) / 2), 3))
+    cpus = 1 if ROLE_NODES in resources else fitting
+    served_cpus = cpus if can_grow else 0
+    judge_role = Role("LLM judge", 1, 1, 0, 0) if judge else None
+    if judge and not judge.url:
+        judge_gpus = judge_on_gpu * (share or 1)
+        judge_role = Role("LLM judge", 1, 1, served_cpus, judge_gpus, nodes("generator"), int(trains))
+    most, each = generator.max_workers or generator.workers, share * generator.tensor_parallel
     return Layout(
-        recipe.model_copy(update=settled),
+        recipe,
         not can_grow,
-        Role("generator", generator.workers, most, cpus, share * generator.tensor_parallel, own_nodes),
-        Role("learner", learners, learners, cpus, share, own_nodes),
-        Role(
-            "retriever", 1, recipe.retriever.max_workers, cpus if can_grow else 0, retriever_gpus, own_nodes
-        ),
+        Role("generator", generator.workers, most, cpus, each, nodes("generator"), int(trains)),
+        Role("learner", learners, learners, cpus, share, nodes("learner")),
+        Role("retriever", 1, recipe.retriever.max_workers, served_cpus, retriever_gpus, nodes("retriever")),
+        judge_role,
     )
 
 
-def _gpu_share(recipe: Recipe, gpus: float) -> float:
+def settle_judge(config: LlmJudgeConfig, device: str) -> LlmJudgeConfig:
+    device = device if config.device == "auto" else config.device
+    return config.model_copy(update={"device": device, "engine": _engine(config.engine, device)})
+
+
+def _with_devices(recipe: Recipe, default: str) -> Recipe:
+    generator = recipe.generator
+    device = default if recipe.model.device == "auto" else recipe.model.device
+    engine = _engine(generator.engine, device, generator.tensor_parallel)
+    if engine == "torch" and generator.tensor_parallel > 1:
+        raise InputError("generator.tensor_parallel above 1 needs generator.engine=vllm.")
+    settled = {
+        "model": recipe.model.model_copy(update={"device": device}),
+        "generator": generator.model_copy(update={"engine": engine}),
+        "llm_judge": recipe.llm_judge and settle_judge(recipe.llm_judge, device),
+    }
+    return recipe.model_copy(update=settled)
+
+
+def _engine(choice: str, device: str, tensor_parallel: int = 1) -> str:
+    if choice != "auto":
+        return choice
+    return "vllm" if device == "cuda" and (tensor_parallel > 1 or find_spec("vllm")) else "torch"
+
+
+def _gpu_share(generator: GeneratorConfig, learners: int, judges: int, gpus: float) -> float:
     """1, or the part of a GPU that each worker gets when there are too few."""
-    generator, learners = recipe.generator, recipe.learner.workers
-    needed = generator.workers * generator.tensor_parallel + learners
+    needed = generator.workers * generator.tensor_parallel + learners + judges
     if gpus >= needed:
         return 1
     if gpus == 0 or learners > 1 or generator.tensor_parallel > 1:  # NCCL cannot put two ranks on one GPU.
         raise InputError(
-            f"The generators and the learner need {needed} GPUs, and do not fit on {gpus} GPUs. "
-            "Lower generator.workers or learner.workers, or set model.device=cpu."
+            f"The generators{', the judge' * judges} and the learner need {needed} GPUs, and do not fit on "
+            f"{gpus} GPUs. Lower generator.workers or learner.workers, or set model.device=cpu."
         )
     return math.floor(1000 / math.ceil(needed / gpus)) / 1000
 
@@ -107,5 +135,11 @@ def this_machine() -> dict[str, float]:
 
 
 def check_installed(layout: Layout) -> None:
-    if layout.recipe.generator.engine == "vllm" and not find_spec("vllm"):
-        raise InputError("vLLM is not installed. Run `make setup-gpu`, or set generator.engine=torch.")
+    check_engine("generator", layout.recipe.generator.engine)
+    if (judge := layout.recipe.llm_judge) and not judge.url:
+        check_engine("llm_judge", judge.engine)
+
+
+def check_engine(section: str, engine: str) -> None:
+    if engine == "vllm" and not find_spec("vllm"):
+        raise InputError(f"vLLM is not installed. Run `make setup-gpu`, or set {section}.engine=torch.")

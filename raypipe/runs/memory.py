@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from raypipe.architectures import cache_numbers_a_token
-from raypipe.config.recipe import DenseConfig, Recipe
+from raypipe.config.recipe import DenseConfig, LlmJudgeConfig, Recipe
+from raypipe.judging.local import CACHE_TOKENS
 
 _PROCESS = 1e9  # Python with torch, and on a GPU its context.
 _LIGHT_PROCESS = 0.15e9
@@ -31,7 +32,7 @@ def generator_memory(recipe: Recipe, model: ModelSize) -> Memory:
     """For vLLM on a GPU this is the least: it fills `generator.gpu_memory` with cache."""
     cache = recipe.generator.cache_tokens * cache_numbers_a_token(model.config)
     held = (model.parameters + cache) * model.bytes_a_number / recipe.generator.tensor_parallel
-    return _on_device(recipe, held, beside=0)
+    return _on_device(recipe.model.device, held)
 
 
 def learner_memory(recipe: Recipe, model: ModelSize) -> Memory:
@@ -46,7 +47,9 @@ def learner_memory(recipe: Recipe, model: ModelSize) -> Memory:
     kept = shape.num_hidden_layers * (shape.hidden_size if config.recompute else a_layer) + a_layer
     activations = max(config.micro_batch_tokens, recipe.env.max_context_tokens) * kept * model.bytes_a_number
     moved = {"none": 0, "optimizer": optimizer, "all": optimizer + weights}[config.offload]
-    return _on_device(recipe, weights + gradients + optimizer + activations - moved, beside=moved)
+    return _on_device(
+        recipe.model.device, weights + gradients + optimizer + activations - moved, beside=moved
+    )
 
 
 def retriever_memory(recipe: Recipe, corpus_bytes: int, passages: int, width: int) -> Memory:
@@ -58,6 +61,13 @@ def retriever_memory(recipe: Recipe, corpus_bytes: int, passages: int, width: in
     return Memory(_PROCESS + 4 * numbers, config.gpus and _PROCESS + 2 * numbers / config.gpus)
 
 
+def judge_memory(config: LlmJudgeConfig, model: ModelSize | None) -> Memory:
+    if model is None:
+        return Memory(_LIGHT_PROCESS)
+    cache = CACHE_TOKENS * cache_numbers_a_token(model.config)
+    return _on_device(config.device, (model.parameters + cache) * model.bytes_a_number)
+
+
 def driver_memory(recipe: Recipe, model: ModelSize) -> Memory:
     """With the light actors beside it, and the object store's weights and groups."""
     light = 8 + recipe.tools.workers + recipe.judges.workers
@@ -65,7 +75,7 @@ def driver_memory(recipe: Recipe, model: ModelSize) -> Memory:
     return Memory(_PROCESS + light * _LIGHT_PROCESS + stored)
 
 
-def _on_device(recipe: Recipe, held: float, beside: float) -> Memory:
-    if recipe.model.device == "cuda":
+def _on_device(device: str, held: float, beside: float = 0) -> Memory:
+    if device == "cuda":
         return Memory(_PROCESS + beside, _PROCESS + held)
     return Memory(_PROCESS + beside + held)

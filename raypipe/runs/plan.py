@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from raypipe.config.recipe import DenseConfig, Recipe
+from raypipe.config.recipe import DenseConfig, ModelConfig, Recipe
 from raypipe.data.files import read_corpus
 from raypipe.data.world import generate_world
 from raypipe.errors import InputError
 from raypipe.hub import fetch_config
+from raypipe.judging.service import check_judge
 from raypipe.models import check_model, load_outline, pick_dtype
 from raypipe.runs import memory
 from raypipe.runs.directory import new_location
@@ -43,24 +44,31 @@ def make_plan(recipe: Recipe) -> dict[str, Any]:
     layout = lay_out(recipe, this_machine(), can_grow=True)
     recipe = layout.recipe
     model, corpus = check("model", _model), check("data", _data)
+    judge = check("judge", _judge) if recipe.llm_judge else None
     check("storage", _storage)
     check("mlflow", lambda recipe: (check_store(recipe.tracking), None))
     return {
         "ok": all(each["ok"] for each in checks.values()),
         "device": recipe.model.device,
         "engine": recipe.generator.engine,
-        "roles": _roles(layout, model, corpus),
+        "roles": _roles(layout, model, corpus, judge),
         "checks": checks,
     }
 
 
-def _roles(layout: Layout, model: memory.ModelSize | None, corpus: tuple[int, int, int] | None) -> list[Any]:
+def _roles(
+    layout: Layout,
+    model: memory.ModelSize | None,
+    corpus: tuple[int, int, int] | None,
+    judge: memory.Memory | None,
+) -> list[Any]:
     recipe = layout.recipe
-    driver = Role("driver", 1, 1, cpus=0, gpus=0, has_own_nodes=False)
+    driver = Role("driver", 1, 1, cpus=0, gpus=0)
     needs = [
         (layout.generator, memory.generator_memory(recipe, model) if model else None),
         (layout.learner, memory.learner_memory(recipe, model) if model else None),
         (layout.retriever, memory.retriever_memory(recipe, *corpus) if corpus else None),
+        *([(layout.llm_judge, judge)] if layout.llm_judge else []),
         (driver, memory.driver_memory(recipe, model) if model else None),
     ]
     return [
@@ -79,12 +87,26 @@ def _roles(layout: Layout, model: memory.ModelSize | None, corpus: tuple[int, in
 
 def _model(recipe: Recipe) -> tuple[str, memory.ModelSize]:
     check_model(recipe.model.name, recipe.env.max_context_tokens, recipe.generator.tensor_parallel)
-    outline = load_outline(recipe.model)
-    is_rented = recipe.model.device == "cuda" and recipe.model.precision == "auto"
-    dtype = torch.bfloat16 if is_rented else pick_dtype(recipe.model.precision, torch.device("cpu"))
+    size = _size(recipe.model)
+    return f"{recipe.model.name}: {size.parameters:,} parameters, {size.trained:,} trained", size
+
+
+def _judge(recipe: Recipe) -> tuple[str, memory.Memory]:
+    config = recipe.llm_judge
+    assert config
+    check_judge(config)
+    if config.url:
+        return f"{config.model} at {config.url}, which was not called", memory.judge_memory(config, None)
+    size = _size(ModelConfig(name=config.model, device=config.device))
+    return f"{config.model}: {size.parameters:,} parameters", memory.judge_memory(config, size)
+
+
+def _size(config: ModelConfig) -> memory.ModelSize:
+    outline = load_outline(config)
+    is_rented = config.device == "cuda" and config.precision == "auto"
+    dtype = torch.bfloat16 if is_rented else pick_dtype(config.precision, torch.device("cpu"))
     whole, trained = (outline.num_parameters(only_trainable=only) for only in (False, True))
-    size = memory.ModelSize(outline.config, whole, trained, dtype.itemsize)
-    return f"{recipe.model.name}: {whole:,} parameters, {trained:,} trained", size
+    return memory.ModelSize(outline.config, whole, trained, dtype.itemsize)
 
 
 def _data(recipe: Recipe) -> tuple[str, tuple[int, int, int]]:

@@ -2,17 +2,18 @@
 
 import logging
 import os
+import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from raypipe.config.recipe import Recipe, TrackingConfig
+from raypipe.config.recipe import TrackingConfig
 from raypipe.errors import InputError
-from raypipe.runs.directory import public_values
+from raypipe.runs.labels import Label
 from raypipe.secrets import redact
 from raypipe.storage import Folder, home
 
@@ -68,11 +69,10 @@ def _explained(uri: str) -> Iterator[None]:
 class Tracker:
     """A store that cannot be reached stops a run from starting, but not from going on."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        given, name = chosen_uri(recipe.tracking), recipe.tracking.experiment
+    def __init__(self, config: TrackingConfig) -> None:
+        given, name = chosen_uri(config), config.experiment
         self.uri = given or _local_uri()
         self.run_id: str | None = None
-        self._recipe = recipe
         with _explained(self.uri):
             home().mkdir(parents=True, exist_ok=True)
             with FileLock(
@@ -84,18 +84,29 @@ class Tracker:
                     name, artifacts
                 )
 
-    def start(self) -> None:
+    def start(self, label: Label, earlier_id: str | None = None) -> None:
+        """Goes on with the earlier run, if this store still has it."""
         from mlflow.entities import Param
+        from mlflow.exceptions import MlflowException
 
-        self.run_id = self._client.create_run(self._experiment, run_name=self._recipe.run.name).info.run_id
-        params = [Param(key, value) for key, value in _flat(public_values(self._recipe))]
+        with suppress(MlflowException):
+            if earlier_id:
+                self._client.update_run(earlier_id, "RUNNING")
+                self.run_id = earlier_id
+                return
+        self.run_id = self._client.create_run(self._experiment, None, label.tags, label.name).info.run_id
+        params = [Param(key, str(value)[:6000]) for key, value in label.params.items()]
         self._client.log_batch(self.run_id, params=params)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        self._try("log_batch", metrics=[Metric(name, value, now, step) for name, value in metrics.items()])
+        named = [Metric(_metric_name(name), value, now, step) for name, value in metrics.items()]
+        self._try("log_batch", metrics=named)
+
+    def attach(self, name: str, content: dict[str, Any]) -> None:
+        self._try("log_dict", content, name)
 
     def end(self, status: str, error: str | None) -> None:
         if error:
@@ -109,9 +120,6 @@ class Tracker:
             _log.warning("MLflow's %s failed: %s", method, redact(str(error)))
 
 
-def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, str(value)[:6000]
+def _metric_name(name: str) -> str:
+    """Part of it may be the name of a user's file, and MLflow would refuse the whole batch."""
+    return re.sub(r"[^\w/ -]", "_", name, flags=re.ASCII)[:250]

@@ -2,9 +2,9 @@ import asyncio
 from dataclasses import replace
 
 import pytest
+from raypipe.envs.search_dialect import INVALID_NOTICE, parse_action
 
 from raypipe.data.problem import Passage
-from raypipe.envs.search_dialect import INVALID_NOTICE, parse_action
 from raypipe.errors import UnfitProblem
 from raypipe.learning.packing import Path, pack_paths
 from raypipe.tree import Group, Tree, tokens_of

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
+import torch
 from mlflow import MlflowClient
 
 from tests.jobs.faults import plant
@@ -198,6 +199,30 @@ def test_an_update_that_has_not_taken_effect_stops_the_run(model_folder, tmp_pat
     assert run.end() == (1, "failed", "FAILED")
     assert "Weights 1 have not taken effect" in run.stderr
     assert run.summary["steps"] <= 1
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["learner.zero=1"],
+        ["learner.zero=2", "learner.offload=optimizer", "learner.attention=sdpa", "llm_judge.model={model}"],
+        ["learner.zero=3", "learner.recompute=true", "model.lora.rank=8", "learner.lr=0.01"],
+    ],
+    ids=["flex", "offload and a judge", "lora"],
+)
+def test_training_on_a_gpu_keeps_the_sampler_at_the_learners_weights(tmp_path, settings):
+    model = save_tiny_model(tmp_path / "model", hidden_size=128, head_dim=32, initializer_range=0.1)
+    common = ["model.device=cuda", "model.precision=bf16", "generator.engine=torch", "warm_start=null"]
+    common += ["flow.max_staleness=0", "eval.limit=4", "loss.kl=0.01", "loss.entropy=0.1"]
+    run = LocalRun(model, tmp_path, *common, *(each.format(model=model) for each in settings))
+    assert run.end() == (0, "finished", "FINISHED"), run.stderr
+    steps = [json.loads(line) for line in (run.dir / "metrics.jsonl").read_text().splitlines()][1:]
+    gaps = [step["learner/sampler_gap"] for step in steps]
+    print(f"Gaps: {gaps}; KL: {steps[-1]['learner/kl']}")
+    assert max(gaps) < 0.05 < steps[-1]["learner/kl"]
 
 
 @pytest.mark.vllm

@@ -1,0 +1,47 @@
+"""The LLM judge, on Ray Serve. It is one replica, so its limit on calls holds for the whole cluster."""
+
+import os
+from typing import Any
+
+from ray.exceptions import RayActorError
+
+from actors.placement import threads_here
+from actors.serving import deploy, settle_in
+from actors.waiting import within
+from raypipe.config.recipe import LlmJudgeConfig
+from raypipe.errors import Unscored
+from raypipe.judging.base import Case
+from raypipe.judging.service import LlmJudge
+from raypipe.runs.layout import Layout, Role
+
+_MOST_REQUESTS = 4096  # Cached verdicts need not wait behind those that the limit holds back.
+
+
+class JudgeReplica:
+    def __init__(self, config: LlmJudgeConfig, role: Role, events: Any) -> None:
+        settle_in(role, events)
+        os.environ["OMP_NUM_THREADS"] = str(threads_here(role))  # Before torch is imported.
+        self._judge = LlmJudge(config)
+
+    async def verdict(self, case: Case) -> bool | Unscored:
+        try:
+            return await self._judge.verdict(case)
+        except Unscored as error:
+            return error  # Raised, it would reach the caller wrapped in a traceback.
+
+
+def start_llm_judge(name: str, layout: Layout, events: Any) -> Any:
+    role = layout.llm_judge
+    assert role
+    arguments = (layout.recipe.llm_judge, role, events)
+    return deploy(name, role, JudgeReplica, arguments, max_ongoing_requests=_MOST_REQUESTS)
+
+
+async def ask_llm_judge(handle: Any, seconds: float, case: Case) -> bool:
+    try:
+        verdict = await within(seconds, "the LLM judge", handle.verdict.remote(case))
+    except RayActorError:
+        raise Unscored("the judge's replica died") from None
+    if isinstance(verdict, Unscored):
+        raise verdict
+    return verdict

@@ -1,0 +1,60 @@
+"""What the run's applications on Ray Serve have in common. None opens an HTTP port."""
+
+import threading
+import time
+from typing import Any
+
+import ray
+from ray import serve
+from ray._common.network_utils import build_address
+from ray._common.tls_utils import add_port_to_grpc_server
+from ray.serve._private import replica
+from ray.util import get_node_ip_address
+
+from actors.events import Placed
+from actors.placement import actor_options
+from raypipe.runs.layout import Role
+
+_ORPHAN_CHECK_S = 5
+_starting = threading.Lock()
+
+
+def deploy(name: str, role: Role, replica_class: type, arguments: tuple[Any, ...], **options: Any) -> Any:
+    """A handle, once the application is ready."""
+    with _starting:
+        serve.start(proxy_location="Disabled")
+    deployment: Any = serve.deployment(
+        replica_class,
+        max_constructor_retry_count=1,
+        ray_actor_options=actor_options(role),
+        logging_config={"enable_access_log": False, "log_level": "WARNING"},
+        **options,
+    )
+    try:
+        return serve.run(deployment.bind(*arguments), name=name, route_prefix=None)
+    except RuntimeError as error:
+        deployments = getattr(serve.status().applications.get(name), "deployments", {})
+        causes = "\n".join(deployment.message for deployment in deployments.values())
+        raise RuntimeError(f"The {role.name} did not start.\n{causes or error}") from None
+
+
+def settle_in(role: Role, events: Any) -> None:
+    """For a replica's constructor."""
+    # Once constructed, a replica opens a gRPC port on every address, and Serve has no setting for that.
+    host = get_node_ip_address()
+    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(
+        server, build_address(host, 0)
+    )
+    application = serve.get_replica_context().app_name
+    threading.Thread(target=_leave_with_the_run, args=(application, role, events), daemon=True).start()
+
+
+def _leave_with_the_run(application: str, role: Role, events: Any) -> None:
+    """Serve's applications outlive their job, and one that was killed could not delete this one."""
+    try:
+        events.put(Placed(role.name))
+        while True:
+            time.sleep(_ORPHAN_CHECK_S)
+            events.size()
+    except ray.exceptions.ActorDiedError:
+        serve.delete(application, _blocking=False)

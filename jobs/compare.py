@@ -1,0 +1,48 @@
+"""Compare runs: `raypipe compare`, or `python -m jobs.compare`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from jobs.command import AsJson, exit_status, new_app, print_result
+from raypipe.errors import InputError
+
+app = new_app()
+
+
+@app.command()
+def compare(
+    runs: Annotated[
+        list[str], typer.Argument(help="Run or evaluation directories. The first is the baseline.")
+    ],
+    split: Annotated[
+        Literal["test", "validation"] | None, typer.Option(help="By default test, if every run has it.")
+    ] = None,
+    metric: Annotated[str, typer.Option(help="The figure that the curves show.")] = "accuracy",
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw the curves in this .png, .svg or .pdf file.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set runs side by side, grouped over their seeds, with paired intervals."""
+    with exit_status():
+        from raypipe.evaluation.comparison import compare_runs
+        from raypipe.evaluation.comparison_views import comparison_in_words, plot_curves
+        from raypipe.evaluation.metrics import LABELS
+
+        if metric not in LABELS:
+            raise InputError(f"--metric must be one of {', '.join(LABELS)}.")
+        if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise InputError("--plot must end in .png, .svg or .pdf.")
+        comparison = compare_runs(runs, split)
+        if plot:
+            try:
+                plot.write_bytes(plot_curves(comparison, metric, plot.suffix[1:].lower()))
+            except OSError as error:
+                raise InputError(f"Cannot write {plot}: {error.strerror}.") from None
+        print_result(comparison, comparison_in_words(comparison, metric), as_json)
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,52 @@
+"""Evaluate a model: `raypipe eval`, or `python -m jobs.eval`."""
+
+from typing import Annotated
+
+import typer
+
+from jobs.command import AsJson, exit_status, files_and_overrides, new_app, print_result
+from raypipe.errors import InputError
+
+app = new_app()
+
+
+@app.command()
+def evaluate(
+    model: Annotated[
+        str, typer.Argument(help="A run directory or checkpoint, a model's folder or a hub name.")
+    ],
+    more: Annotated[
+        list[str] | None,
+        typer.Argument(help="Settings to change, such as llm_judge.model=NAME.", metavar="[KEY=VALUE]..."),
+    ] = None,
+    data: Annotated[
+        list[str] | None, typer.Option(help="Question files, one or more. By default, the recipe's test set.")
+    ] = None,
+    corpus: Annotated[
+        str | None, typer.Option(help="The passages to search. By default, the recipe's.")
+    ] = None,
+    recipe: Annotated[
+        str | None, typer.Option(help="The agent's settings. By default, the run's own.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="A fixed sample of each file.")] = None,
+    out: Annotated[str | None, typer.Option(help="The folder to write. By default, one in evals/.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Put questions to an agent, and report its figures. The same command goes on after a stop."""
+    with exit_status():
+        files, overrides = files_and_overrides(more or [])
+        if files and not data:
+            raise InputError(f"Put --data before {files[0]}, or write it as key=value if it is a setting.")
+
+        from actors.evaluation import run_evaluation
+        from raypipe.evaluation.report import report_in_words
+        from raypipe.runs.eval_inputs import EvalRequest
+
+        result = run_evaluation(
+            EvalRequest(model, [*(data or []), *files], corpus, recipe, limit, out, overrides)
+        )
+        print_result(result, f"{report_in_words(result)}\nPredictions: {result['predictions']}", as_json)
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,46 @@
+"""Score predictions: `raypipe score`, or `python -m jobs.score`."""
+
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated
+
+import typer
+
+from jobs.command import AsJson, exit_status, files_and_overrides, new_app, print_result
+from raypipe.errors import InputError
+
+app = new_app()
+
+
+@app.command()
+def score(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            help="Predictions files, then any llm_judge or tracking settings.",
+            metavar="PREDICTIONS... [KEY=VALUE]...",
+        ),
+    ],
+    mlflow: Annotated[bool, typer.Option(help="Log the figures to MLflow.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Report the figures of predictions files: ours, plain ones or BAPO's."""
+    with exit_status():
+        from raypipe.config.loading import validate, with_overrides
+        from raypipe.config.recipe import ScoreSettings
+
+        files, overrides = files_and_overrides(arguments)
+        settings = validate(ScoreSettings, with_overrides({}, overrides), "A setting")
+        if not files:
+            raise InputError("Name a predictions file.")
+
+        from raypipe.evaluation.report import report_in_words
+        from raypipe.evaluation.scoring import score_files
+
+        with redirect_stdout(sys.stderr):  # A local judge's engine prints.
+            report = score_files(files, settings, mlflow)
+        print_result(report, report_in_words(report), as_json)
+
+
+if __name__ == "__main__":
+    app()

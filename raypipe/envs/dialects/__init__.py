@@ -1,0 +1,1 @@
+"""The tags that a search agent writes, and the text that it gets back."""

@@ -1,0 +1,45 @@
+"""The predictions of an evaluation so far, kept in parts so that it can go on after any stop."""
+
+import json
+from collections.abc import Iterable
+
+from raypipe.data.records import to_json_lines
+from raypipe.errors import InputError
+from raypipe.evaluation.predictions import Prediction
+from raypipe.storage import Folder
+
+
+class Progress:
+    """A row is a question's place in the evaluation. A later part replaces what an earlier said of it."""
+
+    def __init__(self, folder: Folder, questions: int) -> None:
+        self._folder, self._rows = folder, range(questions)
+        self.predictions: dict[int, Prediction] = {}
+        parts = [name for name in folder.names() if name.startswith("part-")]
+        self._last_part = int(parts[-1][5:11]) if parts else 0
+        for name in parts:
+            try:
+                for line in map(json.loads, folder.read(name).splitlines()):
+                    row = line.pop("row")
+                    self.predictions[row] = Prediction(**line)
+            except (ValueError, LookupError, TypeError):
+                raise InputError(f"{folder.location}/{name} is damaged. Remove it, and run again.") from None
+
+    def unanswered(self) -> list[int]:
+        """With those that failed, which are asked again."""
+        return [row for row in self._rows if row not in self.predictions or self.predictions[row].error]
+
+    def unjudged(self) -> list[int]:
+        return [
+            row for row, each in sorted(self.predictions.items()) if each.judged is None and not each.error
+        ]
+
+    def add(self, rows: Iterable[int], predictions: Iterable[Prediction]) -> None:
+        new = dict(zip(rows, predictions, strict=True))
+        self._last_part += 1
+        lines = to_json_lines({"row": row, **vars(each)} for row, each in new.items())
+        self._folder.write(f"part-{self._last_part:06d}.jsonl", lines)
+        self.predictions |= new
+
+    def in_order(self) -> list[Prediction]:
+        return [self.predictions[row] for row in self._rows]

@@ -1,0 +1,56 @@
+"""Reads a predictions file: our own, a plain one, or the output of BAPO's scripts."""
+
+import math
+import re
+from typing import Any
+
+from raypipe.data.files import gold_answers
+from raypipe.data.records import Record, read_records, whole_characters
+from raypipe.evaluation.predictions import Prediction
+from raypipe.latex import plain_text
+from raypipe.rewards.matching import match
+
+_PREDICTION_KEYS = ("prediction", "pred", "output")
+_SHARES, _COUNTS = ("judged", "well_formed"), ("tool_calls", "generated_tokens")
+_USERS_TURN = re.compile(r"(?:<\|im_start\|>user|user<\|end_header_id\|>)\s*(.*?)<\|", re.DOTALL)
+
+
+def read_predictions(location: str, dataset: str) -> list[Prediction]:
+    """Exact match, F1 and IDK are computed afresh. `dataset` is for rows that name none."""
+    return [_prediction(record, dataset, row) for row, record in enumerate(read_records(location))]
+
+
+def _prediction(record: Record, dataset: str, row: int) -> Prediction:
+    answer, golds = _answer(record), gold_answers(record)
+    question = record.optional_text("question", "")
+    known: dict[str, Any] = {name: _number(record, name) for name in (*_SHARES, *_COUNTS)}
+    known |= {name: record.optional_text(name, "") or None for name in ("error", "unscored")}
+    if "full_output" in record.fields:  # BAPO's
+        prompt = record.optional_text("prompt", "")
+        question = question or [prompt, *_USERS_TURN.findall(prompt)][-1].strip()
+        answer = answer and plain_text(answer)
+        known["tool_calls"] = record.optional_text("full_output", "").count("</result>")
+    known |= match(answer, golds)
+    dataset, name = record.optional_text("dataset", dataset), record.optional_text("id", str(row))
+    return Prediction(dataset, name, question, golds, answer, **known)
+
+
+def _answer(record: Record) -> str | None:
+    if not record.fields.keys() & set(_PREDICTION_KEYS):
+        raise record.error(f"`prediction` is missing (found: {', '.join(record.fields)}).")
+    answer = record.first(*_PREDICTION_KEYS)
+    if isinstance(answer, list | dict):
+        raise record.error("`prediction` must be one text, or null if there was no answer.")
+    return None if answer is None else whole_characters(str(answer).strip())
+
+
+def _number(record: Record, name: str) -> float | None:
+    if (value := record.first(name)) is None:
+        return None
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not (0 <= number <= 1 if name in _SHARES else 0 <= number < math.inf):
+        raise record.error(f"`{name}` must be a number from 0" + (" to 1." if name in _SHARES else " up."))
+    return number

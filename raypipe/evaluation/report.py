@@ -1,0 +1,50 @@
+"""The figures of one set of predictions, by dataset and on average, with intervals."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from raypipe.evaluation.bootstrap import Draws, average, draw, estimates
+from raypipe.evaluation.metrics import LABELS, by_dataset, summarize
+from raypipe.evaluation.predictions import Prediction
+from raypipe.evaluation.tables import lay_out_table, shown_names, write_estimate
+
+
+def make_report(predictions: Sequence[Prediction]) -> dict[str, Any]:
+    """At the top level every question weighs the same; under `average`, every dataset does."""
+    rng, datasets = np.random.default_rng(0), by_dataset(predictions)
+    draws = {name: draw([rows], rng)[0] for name, rows in datasets.items()}
+    pooled = draw([predictions], rng)[0] if len(draws) > 1 else next(iter(draws.values()))
+    return {
+        **summarize(predictions),
+        **_figures(pooled),
+        "datasets": {name: summarize(rows) | _figures(draws[name]) for name, rows in datasets.items()},
+        "average": _figures(average(list(draws.values()))),
+    }
+
+
+def report_in_words(report: dict[str, Any]) -> str:
+    columns = list(report["datasets"].items())
+    columns += [("average", report["average"])] if len(columns) > 1 else []
+    rows = [["", *(name for name, _ in columns)], ["questions", *(str(c.get("n", "")) for _, c in columns)]]
+    for name in shown_names(report):
+        cells = (
+            write_estimate(name, column[name], *column["intervals"][name]) if name in column else "-"
+            for _, column in columns
+        )
+        rows.append([LABELS[name], *cells])
+    lines = [lay_out_table(rows), "", "In brackets: 95% intervals, over the questions."]
+    if report["failed"]:
+        lines.append(f"{report['failed']} more questions failed, and are in no figure: see their `error`.")
+    if report["unscored"]:
+        lines.append(
+            f"{report['unscored']} got no verdict, and are in no judged figure: see their `unscored`."
+        )
+    return "\n".join(lines)
+
+
+def _figures(draws: Draws) -> dict[str, Any]:
+    found = estimates(draws)
+    intervals = {name: [each.low, each.high] for name, each in found.items()}
+    return {**{name: each.mean for name, each in found.items()}, "intervals": intervals}

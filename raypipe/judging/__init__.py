@@ -1,0 +1,1 @@
+"""The LLM judge: does a prediction mean the same as a gold answer?"""

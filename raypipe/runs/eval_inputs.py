@@ -1,0 +1,139 @@
+"""Everything that an evaluation reads, loaded and checked before anything is started."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, Any
+
+from raypipe import fingerprints
+from raypipe.config.loading import make_recipe, merge, read_recipe
+from raypipe.config.recipe import Recipe
+from raypipe.data.problem import Problem
+from raypipe.data.splits import at_most, read_questions
+from raypipe.data.world import generate_world
+from raypipe.errors import InputError
+from raypipe.hub import fetch_model
+from raypipe.judging.service import judge_identity
+from raypipe.runs.directory import RunDirectory
+from raypipe.runs.inputs import Inputs, check_corpus, check_models, portable
+from raypipe.runs.stored import StoredRun, names_in
+from raypipe.runs.submitted import check_lasting, on_any_node
+from raypipe.secrets import redact
+from raypipe.storage import Folder
+
+if TYPE_CHECKING:
+    from raypipe.runs.checkpoints import Checkpoint
+
+_CHECKPOINT = re.compile(r"(.*)/checkpoints/step-\d+(\?.*)?")
+
+
+@dataclass(frozen=True)
+class EvalRequest:
+    model: str  # a run directory, one of its checkpoints, a model's folder or a hub name
+    data: Sequence[str] = ()
+    corpus: str | None = None
+    recipe: str | None = None
+    limit: int | None = None
+    out: str | None = None
+    overrides: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class EvalInputs:
+    inputs: Inputs
+    checkpoint: "Checkpoint | None"
+    identity: str  # of all that decides the results
+    earlier: StoredRun | None  # an attempt at this same evaluation
+
+
+def load_eval_inputs(request: EvalRequest, is_local: bool) -> EvalInputs:
+    """Writes nothing."""
+    run, checkpoint = _find_weights(request.model)
+    recipe = _recipe(request, run)
+    check_lasting(recipe)
+    problems = _problems(recipe, request.limit)
+    check_models(recipe, is_local, trains=False)
+    identity = _identity(recipe, checkpoint, problems)
+    # The same command finds the same folder, and so goes on where it stopped.
+    directory = RunDirectory(recipe.run.dir or f"evals/{recipe.run.name}-{identity[:8]}")
+    corpus = on_any_node(recipe.data.corpus or directory.world_corpus)
+    inputs = Inputs(portable(recipe, directory), directory, [], {"test": problems}, [], corpus)
+    return EvalInputs(inputs, checkpoint, identity, _earlier(directory.folder.location, identity))
+
+
+def _find_weights(model: str) -> tuple[StoredRun | None, "Checkpoint | None"]:
+    names, inside_run = names_in(model), _CHECKPOINT.fullmatch(Folder(model).location)
+    if not inside_run and "summary.json" not in names:
+        return None, None
+    from raypipe.runs.checkpoints import list_checkpoints, open_checkpoint
+
+    if inside_run:
+        return StoredRun(inside_run[1] + (inside_run[2] or "")), open_checkpoint(Folder(model))
+    run = StoredRun(model)
+    if not (checkpoints := list_checkpoints(run.folder / "checkpoints")):
+        raise InputError(f"{run.shown} has no checkpoint to evaluate.")
+    return run, checkpoints[-1]
+
+
+def _recipe(request: EvalRequest, run: StoredRun | None) -> Recipe:
+    values: dict[str, Any] = read_recipe(request.recipe) if request.recipe else run.values if run else {}
+    if run:
+        values = values | {"model": run.values["model"]}
+        if not request.recipe and "***" in (run.recipe.tracking.uri or ""):
+            values = merge(values, {"tracking": {"uri": None}})  # Its password was not stored.
+    else:
+        name = PurePosixPath(request.model).name or "model"
+        values = merge(values, {"model": {"name": request.model, "lora": None}, "run": {"name": name}})
+    data = {"test": list(request.data), "corpus": request.corpus}
+    given = {"data": {key: value for key, value in data.items() if value}, "run": {"dir": request.out}}
+    if not (run or request.recipe or request.data):
+        raise InputError("Name the questions with --data, and the passages to search with --corpus.")
+    return make_recipe(merge(values, given), request.overrides, "The recipe of this evaluation")
+
+
+def _problems(recipe: Recipe, limit: int | None) -> list[Problem]:
+    data = recipe.data
+    world = None if data.train else data.world
+    if data.corpus:
+        check_corpus(data.corpus)
+    elif world is None:
+        raise InputError("The agent needs passages to search. Give --corpus, or a --recipe that names them.")
+    if data.test:
+        problems = read_questions(data.test)
+    elif world:
+        problems = generate_world(world).splits["test"]
+    else:
+        raise InputError("The recipe has no data.test. Name the questions with --data.")
+    names = dict.fromkeys(each.dataset for each in problems)
+    return [kept for name in names for kept in at_most([p for p in problems if p.dataset == name], limit)]
+
+
+def _identity(recipe: Recipe, checkpoint: "Checkpoint | None", problems: list[Problem]) -> str:
+    data = recipe.data
+    return fingerprints.of_value(
+        [
+            fingerprints.of_model(fetch_model(recipe.model.name)),
+            checkpoint and checkpoint.checksums,
+            recipe.model.model_dump(include={"lora", "precision"}),
+            recipe.env.model_dump(),
+            recipe.retriever.model_dump(include={"kind", "top_k", "encoder"}),
+            fingerprints.of_files([data.corpus]) if data.corpus else data.world and data.world.model_dump(),
+            fingerprints.of_problems(problems),
+            [(each.dataset, each.id) for each in problems],
+            recipe.llm_judge and judge_identity(recipe.llm_judge),
+        ]
+    )
+
+
+def _earlier(location: str, identity: str) -> StoredRun | None:
+    if not (names := names_in(location)):
+        return None
+    if "summary.json" in names and (earlier := StoredRun(location)).summary.get("evaluation") == identity:
+        return earlier
+    raise InputError(
+        redact(
+            f"{location} is not empty, and holds no evaluation of these weights, questions, passages, agent "
+            "settings and judge. Choose another --out, or remove it."
+        )
+    )

@@ -1,0 +1,67 @@
+"""A run directory, read back."""
+
+import json
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import yaml
+
+from raypipe.config.loading import make_recipe
+from raypipe.config.recipe import Recipe
+from raypipe.errors import InputError
+from raypipe.evaluation.predictions import Prediction
+from raypipe.evaluation.reading import read_predictions
+from raypipe.formats import check_format
+from raypipe.runs.directory import FORMAT, HISTORY_KEYS, predictions_file
+from raypipe.secrets import redact
+from raypipe.storage import Folder
+
+
+def names_in(location: str) -> list[str]:
+    """Empty for what is no folder."""
+    try:
+        return Folder(location).names()
+    except NotADirectoryError:
+        return []
+    except OSError as error:
+        raise InputError(redact(f"Cannot read {location}: {error}")) from None
+
+
+class StoredRun:
+    def __init__(self, location: str) -> None:
+        self.folder, self.shown = Folder(location), redact(location)
+        if "summary.json" not in names_in(location):
+            raise InputError(f"{self.shown} is not a run directory: it has no summary.json.")
+        self.summary = self._mapping("summary.json", json.loads)
+        check_format(self.summary, FORMAT, f"The run {self.shown}")
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        return self._mapping("config.yaml", yaml.safe_load)
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return make_recipe(self.values, (), f"The recipe of {self.shown}")
+
+    def evaluations(self, split: str) -> list[dict[str, Any]]:
+        return self.summary.get(HISTORY_KEYS[split], [])
+
+    def predictions(self, split: str, step: int) -> list[Prediction]:
+        return read_predictions((self.folder / predictions_file(split, step)).location, split)
+
+    def metrics(self) -> dict[int, dict[str, float]]:
+        """By step."""
+        lines = self._read("metrics.jsonl", lambda content: list(map(json.loads, content.splitlines())))
+        return {line["step"]: line for line in lines}
+
+    def _mapping(self, name: str, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+        if not isinstance(content := self._read(name, parse), dict):
+            raise InputError(f"{name} of {self.shown} is damaged: it holds no keys.")
+        return content
+
+    def _read(self, name: str, parse: Callable[[bytes], Any]) -> Any:
+        try:
+            return parse(self.folder.read(name))
+        except (OSError, ValueError, yaml.YAMLError) as error:
+            raise InputError(redact(f"Cannot read {name} of {self.shown}: {error}")) from None
