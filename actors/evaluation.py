@@ -70,7 +70,7 @@ class _Evaluation:
         recipe, problems = roles.layout.recipe, self._given.inputs.held_out["test"]
         if len(rows) < len(problems):
             display.note(f"Going on: {len(problems) - len(rows)} of {len(problems)} questions are answered.")
-        starting = [roles.connected()]
+        starting: list[Any] = [roles.connected()]
         if checkpoint := self._given.checkpoint:
             starting.append(
                 roles.call("load the checkpoint", _publish, store, checkpoint, recipe.run.timeout_s)

@@ -34,6 +34,12 @@ def vectors(real_data):
 
 
 @pytest.fixture(scope="session")
+def bapo_vectors(real_data):
+    """The same, for BAPO."""
+    return json.loads((real_data.parent / "vectors" / "bapo.json").read_text())
+
+
+@pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     from tests.tiny_folder import save_tiny_model
 

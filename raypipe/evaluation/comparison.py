@@ -115,7 +115,7 @@ def _estimates(draws: Draws) -> dict[str, dict[str, float]]:
 
 
 def _curve(group: list[StoredRun], split: str) -> list[dict[str, Any]]:
-    """At each evaluation: what training had spent by then, and each figure's mean and range over the seeds."""
+    """At each evaluation: what training had spent, and each figure's mean and range over the seeds."""
     by_step = defaultdict(list)
     for run in group:
         metrics = run.metrics()

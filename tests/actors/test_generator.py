@@ -24,7 +24,7 @@ def test_a_generator_samples_only_from_published_weights_also_after_a_restart(mo
     """Pitfall 9. No version is the model on disk, which is what a new generator loads first."""
     settings = ["flow.groups_per_step=1", "flow.max_staleness=0", "env.max_action_tokens=4"]
     recipe = load_recipe("quickstart", tiny_overrides(model_folder, "unused", *settings))
-    queue, store = start(Queue, "test", [PROBLEM], recipe.flow, 4, None, 0), start(WeightStore)
+    queue, store = start(Queue, "test", [PROBLEM], recipe), start(WeightStore)
     judge, generator = start(Judge, recipe.reward, queue), None
     for version in range(4):
         if version == 2:
@@ -37,7 +37,7 @@ def test_a_generator_samples_only_from_published_weights_also_after_a_restart(mo
         if version in (0, 2):
             layout = lay_out(recipe, {"CPU": 2}, can_grow=False)
             generator = start(
-                Generator, "generator", layout, GeneratorLinks("test", queue, store, [], [judge])
+                Generator, "generator", layout, GeneratorLinks("test", [], store, queue, [judge])
             )
             ray.get(generator.start.remote(), timeout=200)
             generator.run.remote()
@@ -45,7 +45,7 @@ def test_a_generator_samples_only_from_published_weights_also_after_a_restart(mo
         publish(store, version, ((name, value.detach()) for name, value in model.named_parameters()), 60)
         if version:
             queue.advance.remote()
-        (queued,) = ray.get(queue.batch.remote(200))
+        (queued,) = ray.get(queue.batch.remote(200)).groups
         (group,) = from_table(ray.get(queued.table))
         for tree in group.trees:
             for node in tree.nodes[1:]:

@@ -21,7 +21,8 @@ TASKS = {
     "multi-hop": ["hotpotqa-train", "hotpotqa-dev", "2wikimultihopqa-dev", "musique-dev", "bamboogle-test"],
 }
 TREES = [f"tree-grpo/{model}-{task}" for model in MODELS for task in TASKS]
-PUBLISHED = TREES + [f"{name}-grpo" for name in TREES]
+BAPO = [f"bapo/qwen2.5-{size}" for size in ("3b", "7b", "14b")]
+PUBLISHED = [name + ending for name in TREES + BAPO for ending in ("", "-grpo")]
 VALUES = {
     "run": {"steps": 180, "checkpoint_every": 60},
     "data": {"epochs": 2, "corpus": "/mnt/shared/data/wiki-18.jsonl"},
@@ -62,7 +63,7 @@ def room_for(role, gpus):
 
 
 def test_the_published_recipes_are_listed_and_their_parts_are_not():
-    assert {name for name in shipped_recipes() if name.startswith("tree-grpo/")} == set(PUBLISHED)
+    assert {name for name in shipped_recipes() if name.startswith(("tree-grpo/", "bapo/"))} == set(PUBLISHED)
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
@@ -105,7 +106,7 @@ def test_the_workers_fit_the_cluster(name):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_the_weights_and_the_index_leave_room_on_their_gpus(name):
     recipe = load_recipe(name)
-    parameters = PARAMETERS[recipe.model.name]
+    parameters = PARAMETERS[recipe.model.name.removesuffix("-Instruct")]
     # Bytes a parameter: bf16 weights 2, fp32 gradients 4, master weights and Adam 12; the KL reference 2.
     sharded = {1: 12, 2: 16, 3: 18}[recipe.learner.zero]
     per_parameter = sharded / recipe.learner.workers + (18 - sharded) + 2
@@ -122,3 +123,21 @@ def test_the_lora_recipe_shares_one_gpu_and_reads_the_prepared_files():
     assert (recipe.generator.workers, recipe.learner.workers) == (1, 1)
     assert lay_out(recipe, {"GPU": 1}, can_grow=False).recipe.generator.gpu_memory is None
     assert recipe.data == prepared.data
+
+
+@pytest.mark.parametrize("name", BAPO)
+def test_bapos_published_values_hold(name):
+    recipe, control = load_recipe(name), load_recipe(f"{name}-grpo")
+    groups, loss = recipe.flow.groups_per_step, recipe.loss
+    assert recipe.model.name.lower() == f"qwen/{name.removeprefix('bapo/')}-instruct"
+    assert (groups, recipe.expansion.chains, groups // recipe.learner.updates_per_step) == (64, 8, 16)
+    assert recipe.run.steps == 2 * (5000 // groups)
+    assert (loss.clip_low, loss.clip_high, loss.kl, loss.entropy) == (0.1, 0.1, 0.001, 0.001)
+    assert (recipe.retriever.top_k, recipe.env.max_turns, recipe.eval.period("validation")) == (5, 3, 1)
+    assert {key for key, value in recipe if value != getattr(control, key)} == {"run", "env", "boundary"}
+
+
+def test_the_control_on_the_sample_world_differs_only_in_the_boundary_reward():
+    recipe, control = load_recipe("bapo-world"), load_recipe("bapo-world-grpo")
+    assert {key for key, value in recipe if value != getattr(control, key)} == {"run", "boundary"}
+    assert recipe.run.steps == control.run.steps

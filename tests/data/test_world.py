@@ -40,7 +40,5 @@ def test_withheld_people_are_asked_about_but_not_in_the_corpus():
     world = generate_world(WorldConfig(withheld=0.25))
     corpus = " ".join(passage.text for passage in world.corpus)
     problems = [problem for split in world.splits.values() for problem in split]
-    assert sum(not problem.evidence for problem in problems) == len(problems) / 4
-    for problem, whole in zip(problems, PROBLEMS, strict=True):
-        assert problem.question == whole.question
-        assert (whole.evidence[0].title in corpus) == bool(problem.evidence)
+    assert sum(problem.evidence[0].title not in corpus for problem in problems) == len(problems) / 4
+    assert problems == PROBLEMS

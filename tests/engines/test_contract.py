@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -180,6 +181,16 @@ class TestSampling:
         (completion,) = untied.ask(request(tokens=20, temperature=0))
         expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=20, do_sample=False)
         assert completion.ids == expected[0, len(PROMPT) :].tolist()
+
+    def test_with_only_some_tokens_allowed_the_probability_is_shared_among_them(self, untied):
+        model, only = untied.load(untied.model(0)), (7, 300)
+        free, bound = untied.ask(request(), replace(request(tokens=1, temperature=0), only=only))
+        shares = plain_logprobs(model, PROMPT)[-1, list(only)].log_softmax(0)
+        assert (bound.ids, bound.logprobs) == (
+            [only[shares.argmax()]],
+            [pytest.approx(shares.max().item(), abs=1e-4)],
+        )
+        assert gap(model, request(), free) < 1e-4
 
     def test_siblings_are_distinct_and_reproducible_in_any_order(self, untied):
         """Pitfall 14."""

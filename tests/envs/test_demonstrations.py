@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from raypipe.config.recipe import WarmStartConfig
 from raypipe.data.problem import Evidence, Passage, Problem
 from raypipe.envs.demonstrations import derive, play_all, read_scripts
 from raypipe.errors import InputError
@@ -9,6 +10,7 @@ from tests.scripted import scripted_agent
 
 ANN, OSLO = Evidence("Ann (poet)", "Ann was born in Oslo."), Evidence("Oslo", "Oslo lies on the Alna.")
 TWO_HOPS = Problem("d", "0", "Which river passes Ann's birthplace?", ("Alna",), (OSLO, ANN))
+ONE = WarmStartConfig(demonstrations=1)
 
 
 def by_name(query):
@@ -20,7 +22,7 @@ def actions(codec, path):
 
 
 def test_derived_searches_use_only_what_the_agent_has_read(codec):
-    (path,) = asyncio.run(derive(scripted_agent(codec, [], by_name)[0].env, [TWO_HOPS], 1, seed=0))
+    (path,) = asyncio.run(derive(scripted_agent(codec, [], by_name)[0].env, [TWO_HOPS], ONE, seed=0))
     assert actions(codec, path) == [
         "<search> Ann </search>",
         "<search> Oslo </search>",
@@ -31,7 +33,7 @@ def test_derived_searches_use_only_what_the_agent_has_read(codec):
 
 def test_evidence_that_search_does_not_find_is_not_demonstrated(codec):
     with pytest.raises(InputError, match="Only 0 of 1"):
-        asyncio.run(derive(scripted_agent(codec, [])[0].env, [TWO_HOPS], 1, seed=0))
+        asyncio.run(derive(scripted_agent(codec, [])[0].env, [TWO_HOPS], ONE, seed=0))
 
 
 def test_demonstrations_from_a_file(codec, tmp_path):
@@ -56,5 +58,17 @@ def test_a_demonstration_that_breaks_a_limit_is_named(codec, tmp_path):
 def test_without_evidence_the_question_is_searched_if_that_finds_the_answer(codec):
     problems = [Problem("d", "0", "Ann", ("Bergen",)), Problem("d", "1", "Ann", ("Oslo",))]
     for seed in range(3):
-        (path,) = asyncio.run(derive(scripted_agent(codec, [], by_name)[0].env, problems, 1, seed))
+        (path,) = asyncio.run(derive(scripted_agent(codec, [], by_name)[0].env, problems, ONE, seed))
         assert actions(codec, path) == ["<search> Ann </search>", "<answer> Oslo </answer>"]
+
+
+def test_an_abstention_is_demonstrated_only_after_a_search_that_finds_nothing(codec):
+    missing = Problem("d", "1", "Where was Bo born?", ("Bergen",), (Evidence("Bo", "Bo is of Bergen."),))
+    env, config = scripted_agent(codec, [], by_name, dialect="bapo")[0].env, {"demonstrations": 2}
+    paths = asyncio.run(derive(env, [TWO_HOPS, missing], WarmStartConfig(**config, abstentions=1), 0))
+    assert sorted(actions(codec, path)[-2:] for path in paths) == [
+        ["<search> Bo </search>", r"<answer> \boxed{ I don't know } </answer>"],
+        ["<search> Oslo </search>", r"<answer> \boxed{ Alna } </answer>"],
+    ]
+    with pytest.raises(InputError, match="Only 1 of 2 demonstrations that abstain"):
+        asyncio.run(derive(env, [TWO_HOPS, missing], WarmStartConfig(**config, abstentions=2), 0))

@@ -2,9 +2,11 @@ import asyncio
 from dataclasses import replace
 
 import pytest
-from raypipe.envs.search_dialect import INVALID_NOTICE, parse_action
 
+from raypipe.config.recipe import SearchEnvConfig
 from raypipe.data.problem import Passage
+from raypipe.envs.dialects.base import INVALID_NOTICE
+from raypipe.envs.dialects.search_r1 import SearchR1
 from raypipe.errors import UnfitProblem
 from raypipe.learning.packing import Path, pack_paths
 from raypipe.tree import Group, Tree, tokens_of
@@ -32,7 +34,7 @@ SEARCH, ANSWER = "<search> France </search>", "<answer> Paris </answer>"
     ],
 )
 def test_parsing(text, think, expected):
-    action = parse_action(text, think)
+    action = SearchR1(SearchEnvConfig(think=think)).parse(text)
     assert (action.kind, action.text, action.well_formed) == expected
 
 

@@ -6,7 +6,8 @@ import pytest
 
 from raypipe.agent import together
 from raypipe.errors import Outage, RunError
-from raypipe.evaluation.metrics import paired_gain, summarize
+from raypipe.evaluation.bootstrap import paired_gains
+from raypipe.evaluation.metrics import mean_correctness, require_figures, summarize
 from raypipe.evaluation.predictions import Prediction, predict
 from tests.scripted import PROBLEM, scripted_agent
 
@@ -31,11 +32,17 @@ def test_a_failed_search_is_counted_and_is_not_a_wrong_answer(codec):
     figures = summarize(asyncio.run(together(predict(agent, problem) for problem in problems)))
     assert (figures["n"], figures["failed"], figures["em"]) == (10, 3, 1)
     with pytest.raises(RunError, match=r"All 1 .*down"):
-        summarize([replace(BLANK, error="down")])
+        require_figures([replace(BLANK, error="down")])
 
 
 def test_the_interval_is_paired():
     before = [replace(BLANK, f1=(n % 10) / 12) for n in range(400)]
     after = [replace(each, f1=each.f1 + (0.2 if n < 200 else 0)) for n, each in enumerate(before)]
-    gain, margin = paired_gain(before, after, "f1"), 1.96 * 0.1 / math.sqrt(400)
+    gain, margin = paired_gains(before, after)["f1"], 1.96 * 0.1 / math.sqrt(400)
     assert (gain.low, gain.mean, gain.high) == pytest.approx((0.1 - margin, 0.1, 0.1 + margin), abs=1e-3)
+
+
+def test_validation_counts_malformed_answers_and_pays_no_bonus():
+    """It is told apart by its split, and not by a word in a path, as in the authors' code."""
+    answers = [{"f1": 0.5, "well_formed": 1}, {"f1": 1, "well_formed": 0}, {"idk": 1, "well_formed": 1}]
+    assert mean_correctness([replace(BLANK, **each) for each in answers], "f1") == pytest.approx(-0.5 / 3)

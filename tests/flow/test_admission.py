@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from raypipe.config.recipe import FlowConfig
 from raypipe.errors import RunError
-from raypipe.flow.admission import Admission
+from raypipe.flow.admission import Admission, Result
 from raypipe.flow.ledger import State
 from raypipe.flow.order import Order
 
@@ -21,7 +21,7 @@ def lease_all(flow, now=0):
 
 
 def finish(flow, leases, size=1):
-    return [flow.complete(lease, lease.min_version, size) for lease in leases]
+    return [flow.complete(lease, Result(lease.min_version, size)) for lease in leases]
 
 
 def train(flow):
@@ -134,7 +134,7 @@ def test_every_problem_is_trained_once_or_dropped_and_never_too_stale(seed, size
                 flow.fail(lease, "down")
             else:
                 oldest[lease.ticket] = rng.randint(lease.min_version, flow.version)
-                flow.complete(lease, oldest[lease.ticket], 1)
+                flow.complete(lease, Result(oldest[lease.ticket], 1))
         elif batch := flow.batch():
             assert all(flow.version - oldest[ticket] <= staleness for ticket in batch)
             batches.append(train(flow))

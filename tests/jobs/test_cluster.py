@@ -204,7 +204,7 @@ def test_both_jobs_stand_side_by_side_on_the_mlflow_server(cluster, story):
     steps = {
         run.info.run_name: len(client.get_metric_history(run.info.run_id, "reward/mean")) for run in runs
     }
-    assert steps == {"long": 90, "short": 2}
+    assert steps == {"long seed 0": 90, "short seed 0": 2}
 
 
 def test_what_cannot_be_placed_fails_by_the_deadline_with_the_role_and_the_resource(cluster, submit):

@@ -3,14 +3,16 @@ from dataclasses import replace
 
 import pytest
 
+from raypipe.config.recipe import AnswerRewardConfig
 from raypipe.data.problem import Passage
-from raypipe.rewards.answers import AnswerReward, exact_match, f1, normalize
+from raypipe.rewards.answers import AnswerReward
+from raypipe.rewards.matching import exact_match, f1, normalize
 from tests.scripted import PROBLEM, episode, scripted_agent
 
 
 def reward_of(codec, turns, metric="em", problem=PROBLEM, **settings):
     path = asyncio.run(episode(scripted_agent(codec, turns, max_turns=1, **settings)[0], problem))
-    return asyncio.run(AnswerReward(metric).score(problem, path)).value
+    return asyncio.run(AnswerReward(AnswerRewardConfig(metric=metric)).score(problem, path)).value
 
 
 def test_the_published_values_hold(vectors):

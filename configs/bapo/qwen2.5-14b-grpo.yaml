@@ -1,0 +1,1 @@
+extends: [qwen2.5-14b, _grpo]

@@ -1,0 +1,8 @@
+extends: _base
+model:
+  name: Qwen/Qwen2.5-14B-Instruct
+generator:
+  tensor_parallel: 2
+  workers: 2
+learner:
+  zero: 3

@@ -1,0 +1,1 @@
+extends: [qwen2.5-3b, _grpo]

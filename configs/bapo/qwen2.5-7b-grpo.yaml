@@ -1,0 +1,1 @@
+extends: [qwen2.5-7b, _grpo]

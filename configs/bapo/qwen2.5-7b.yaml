@@ -1,0 +1,3 @@
+extends: _base
+model:
+  name: Qwen/Qwen2.5-7B-Instruct

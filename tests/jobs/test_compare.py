@@ -1,0 +1,84 @@
+import json
+import math
+
+import pytest
+from typer.testing import CliRunner
+
+from jobs.cli import app
+from raypipe.config.loading import load_recipe
+from raypipe.evaluation.predictions import Prediction
+from raypipe.runs.directory import RunDirectory
+
+
+@pytest.fixture
+def stored(tmp_path):
+    def store(recipe, seed, right, questions=range(400), inputs=None):
+        """A run that ends by answering the questions in `right`."""
+        directory = RunDirectory(str(tmp_path / f"{recipe}-{seed}"))
+        directory.write_config(load_recipe(recipe, [f"run.seed={seed}"]))
+        rows = [Prediction("d", "", f"q{n}", ["a"], "a" if n in right else "b") for n in questions]
+        directory.write_predictions("test", 8, rows)
+        history = [{"step": 0, "accuracy": 0}, {"step": 8, "accuracy": len(right) / 400}]
+        about = {"format": 1, "status": "finished", "eval": history}
+        directory.write_summary(about | {"inputs": {"index": "i", "test": "t"} | (inputs or {})})
+        directory.write_metrics(
+            [{"step": 0}, {"step": 8, "spent/tool_calls": 100 + seed, "time/elapsed_s": 9}]
+        )
+        return directory.folder.location
+
+    return store
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, ["compare", *map(str, arguments)])
+
+
+def compare(*arguments):
+    return json.loads(run(*arguments, "--json").stdout)
+
+
+def test_seeds_are_grouped_and_differences_are_paired_by_question(stored, tmp_path):
+    runs = [stored("bapo-world-grpo", seed, range(200)) for seed in range(3)]
+    runs += [stored("bapo-world", seed, range(240), reversed(range(400))) for seed in range(3)]
+    result = compare(*runs, "--plot", tmp_path / "curves.png")
+    control, treated = result["groups"]
+    assert (control["method"], treated["method"], result["warnings"]) == ("GRPO", "BAPO", [])
+    assert [each["seed"] for each in treated["runs"]] == [0, 1, 2]
+    gain, margin = treated["difference"]["em"], 1.96 * math.sqrt(0.1 * 0.9 / 400)
+    assert [gain["low"], gain["mean"], gain["high"]] == pytest.approx(
+        [0.1 - margin, 0.1, 0.1 + margin], abs=4e-3
+    )
+    assert {key.partition(".")[0] for key in treated["settings"]} == {"boundary"}
+    assert (treated["curve"][1]["tool_calls"], treated["curve"][1]["figures"]["accuracy"]["mean"]) == (
+        101,
+        0.6,
+    )
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert "+0.100 (" in run(*runs).stdout
+
+
+def test_one_lucky_seed_does_not_make_a_clear_gain(stored):
+    runs = [stored("quickstart-grpo", seed, range(200)) for seed in range(3)]
+    runs += [stored("quickstart", seed, range(right)) for seed, right in enumerate([190, 190, 400])]
+    gain = compare(*runs)["groups"][1]["difference"]["em"]
+    assert gain["low"] < 0 < gain["mean"] == pytest.approx(0.15)
+
+
+@pytest.mark.parametrize("differing", ["index", "test", "judge"])
+def test_other_inputs_get_a_warning_and_a_group_of_their_own(stored, differing):
+    result = compare(stored("quickstart", 0, []), stored("quickstart", 1, [], range(300), {differing: "x"}))
+    assert (len(result["groups"]), result["questions"]) == (2, 300)
+    assert f"differ in their {differing}" in result["warnings"][0]
+    assert "100 questions" in result["warnings"][1]
+
+
+def test_what_cannot_be_compared_is_explained(stored, tmp_path):
+    first, other = stored("quickstart", 0, []), stored("quickstart", 1, [], range(500, 600))
+    for arguments, message in [
+        ([first, f"{first}/"], "at least two different runs"),
+        ([first, tmp_path], "is not a run directory"),
+        ([first, other], "questions in common"),
+        ([first, other, "--split=validation"], "no evaluation on the validation split"),
+    ]:
+        result = run(*arguments)
+        assert (result.exit_code, message in result.stderr) == (2, True)
