@@ -6,7 +6,7 @@ from typing import Any
 from ray.exceptions import RayActorError
 
 from actors.placement import threads_here
-from actors.serving import deploy, settle_in
+from actors.serving import Application, settle_in
 from actors.waiting import within
 from raypipe.config.recipe import LlmJudgeConfig
 from raypipe.errors import Unscored
@@ -30,11 +30,11 @@ class JudgeReplica:
             return error  # Raised, it would reach the caller wrapped in a traceback.
 
 
-def start_llm_judge(name: str, layout: Layout, events: Any) -> Any:
+def judge_application(name: str, layout: Layout, events: Any) -> Application:
     role = layout.llm_judge
     assert role
     arguments = (layout.recipe.llm_judge, role, events)
-    return deploy(name, role, JudgeReplica, arguments, max_ongoing_requests=_MOST_REQUESTS)
+    return Application(name, role, JudgeReplica, arguments, {"max_ongoing_requests": _MOST_REQUESTS})
 
 
 async def ask_llm_judge(handle: Any, seconds: float, case: Case) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ray import serve
 
-from actors.serving import deploy, settle_in
+from actors.serving import Application, settle_in
 from raypipe.config.recipe import RetrieverConfig
 from raypipe.retrieval.index import Hit, open_index
 from raypipe.retrieval.queries import check_query
@@ -31,8 +31,7 @@ class Retriever:
         return await asyncio.to_thread(self._index.search, queries, self._top_k)
 
 
-def start_retriever(name: str, corpus: str, layout: Layout, events: Any) -> Any:
-    """A handle, once the index is built and served."""
+def retriever_application(name: str, corpus: str, layout: Layout, events: Any) -> Application:
     role, scale_s = layout.retriever, layout.recipe.cluster.scale_s
     scaling = {
         "min_replicas": role.fewest,
@@ -43,11 +42,8 @@ def start_retriever(name: str, corpus: str, layout: Layout, events: Any) -> Any:
         "upscale_delay_s": scale_s / 4,
         "downscale_delay_s": 4 * scale_s,  # An index is slow to load again.
     }
-    return deploy(
-        name,
-        role,
-        Retriever,
-        (corpus, layout.recipe.retriever, role, events),
-        max_ongoing_requests=4 * _BATCH,  # The default of five would never fill a batch.
-        autoscaling_config=scaling if role.most > role.fewest else None,
-    )
+    options = {
+        "max_ongoing_requests": 4 * _BATCH,  # The default of five would never fill a batch.
+        "autoscaling_config": scaling if role.most > role.fewest else None,
+    }
+    return Application(name, role, Retriever, (corpus, layout.recipe.retriever, role, events), options)

@@ -14,11 +14,12 @@ from actors.events import Event, GeneratorLinks, Placed
 from actors.generator import Generator
 from actors.host import Host
 from actors.interruption import Interruption
-from actors.llm_judge import ask_llm_judge, start_llm_judge
+from actors.llm_judge import ask_llm_judge, judge_application
 from actors.metrics import Metrics
 from actors.placement import actor_options, beside_the_driver, keep_freed_memory, unplaced
 from actors.pool import GeneratorPool
-from actors.retriever import start_retriever
+from actors.retriever import retriever_application
+from actors.serving import deploy
 from actors.tools import SearchTool
 from actors.waiting import first_of, within
 from raypipe.agent import together
@@ -89,7 +90,7 @@ class Roles:
         self._display.status("Starting the roles, and building the index if it is new")
         self.mailbox = Mailbox(actor_options=beside_the_driver() | {"name": f"{self.name}/events"})
         self._actors["events"] = self.mailbox.actor
-        self.start("host", Host, max_concurrency=4)  # Two applications, Ray Train and the health check.
+        self.start("host", Host, max_concurrency=3)  # Ray Serve, Ray Train and the health check.
         self._tools = [
             self.start(f"search-{n}", SearchTool, self.name, recipe.tools)
             for n in range(recipe.tools.workers)
@@ -111,19 +112,18 @@ class Roles:
         return ray.remote(Generator).options(**options).remote(name, self.layout, self._links)
 
     async def _connect(self) -> Judge | None:
-        starting = [self._serve("retriever", self.name, start_retriever, self._corpus)]
+        applications = [retriever_application(self.name, self._corpus, self.layout, self.mailbox)]
         if self.layout.llm_judge:
-            starting.append(self._serve("LLM judge", f"{self.name}-judge", start_llm_judge))
-        retriever, *judges = await together(starting)
+            applications.append(judge_application(f"{self.name}-judge", self.layout, self.mailbox))
+        self._applications = [each.name for each in applications]
+        what = " and ".join(f"the {each.role.name}" for each in applications)
+        retriever, *judges = await self.within(
+            f"{what} to start", self.call(f"start {what}", deploy, applications)
+        )
         await self.within(
             "the search tools", together(tool.connect.remote(retriever) for tool in self._tools)
         )
         return partial(ask_llm_judge, judges[0], self._recipe.run.timeout_s) if judges else None
-
-    async def _serve(self, role: str, application: str, start: Callable[..., Any], *arguments: Any) -> Any:
-        self._applications.append(application)
-        starting = self.call(f"start the {role}", start, application, *arguments, self.layout, self.mailbox)
-        return await self.within(f"the {role} to start", starting)
 
     async def _listen(self) -> None:
         while True:

@@ -2,6 +2,8 @@
 
 import threading
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -16,26 +18,40 @@ from actors.placement import actor_options
 from raypipe.runs.layout import Role
 
 _ORPHAN_CHECK_S = 5
-_starting = threading.Lock()
 
 
-def deploy(name: str, role: Role, replica_class: type, arguments: tuple[Any, ...], **options: Any) -> Any:
-    """A handle, once the application is ready."""
-    with _starting:
-        serve.start(proxy_location="Disabled")
-    deployment: Any = serve.deployment(
-        replica_class,
-        max_constructor_retry_count=1,
-        ray_actor_options=actor_options(role),
-        logging_config={"enable_access_log": False, "log_level": "WARNING"},
-        **options,
-    )
+@dataclass(frozen=True)
+class Application:
+    name: str
+    role: Role
+    replica_class: type
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+def deploy(applications: Sequence[Application]) -> list[Any]:
+    """Their handles, once all are ready. It is one call, since Serve's client is not thread-safe."""
+    serve.start(proxy_location="Disabled")
     try:
-        return serve.run(deployment.bind(*arguments), name=name, route_prefix=None)
-    except RuntimeError as error:
-        deployments = getattr(serve.status().applications.get(name), "deployments", {})
-        causes = "\n".join(deployment.message for deployment in deployments.values())
-        raise RuntimeError(f"The {role.name} did not start.\n{causes or error}") from None
+        return serve.run_many([serve.RunTarget(_bound(each), each.name, None) for each in applications])
+    except RuntimeError:
+        statuses = serve.status().applications
+        for each in applications:
+            deployments = getattr(statuses.get(each.name), "deployments", {}).values()
+            if causes := [one.message for one in deployments if one.status == "DEPLOY_FAILED"]:
+                raise RuntimeError(f"The {each.role.name} did not start.\n{causes[0]}") from None
+        raise
+
+
+def _bound(application: Application) -> Any:
+    deployment: Any = serve.deployment(
+        application.replica_class,
+        max_constructor_retry_count=1,
+        ray_actor_options=actor_options(application.role),
+        logging_config={"enable_access_log": False, "log_level": "WARNING"},
+        **application.options,
+    )
+    return deployment.bind(*application.arguments)
 
 
 def settle_in(role: Role, events: Any) -> None:

@@ -9,7 +9,8 @@ import ray
 from ray import serve
 from ray.util.queue import Queue as Mailbox
 
-from actors.retriever import start_retriever
+from actors.retriever import retriever_application
+from actors.serving import deploy
 from actors.tools import SearchTool
 from raypipe.config.loading import load_recipe
 from raypipe.config.recipe import DenseConfig, ToolsConfig, WorldConfig
@@ -26,7 +27,7 @@ WORLD = generate_world(WorldConfig(people=100, towns=10))
 
 def start(name, corpus, events, *settings):
     layout = lay_out(load_recipe("quickstart", settings), {"CPU": 2}, can_grow=False)
-    return start_retriever(name, corpus, layout, events)
+    return deploy([retriever_application(name, corpus, layout, events)])[0]
 
 
 @pytest.fixture(scope="module")
