@@ -46,6 +46,7 @@ def run(tmp_path_factory, model_folder):
         settings += ["reward.metric=judged", "flow.attempts=9", "run.steps=8", "learner.lr=1e-9"]
         settings += ["boundary={patience: 1, idk_share: 0, sample_modulator: false}", "expansion.branches=1"]
         settings += ["generator.workers=2", "warm_start.epochs=50", "env.max_action_tokens=48"]
+        settings += ["data.world.withheld=0.5", "warm_start.abstentions=8", "generator.temperature=0.7"]
         state.summary = run_recipe(
             load_recipe("bapo-world-tree", tiny_overrides(model_folder, folder, *settings))
         )
