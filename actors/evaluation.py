@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from actors.cluster import is_local, prepare_environment
 from actors.run import supervise
 from raypipe.agent import together
+from raypipe.evaluation.metrics import require_verdicts
 from raypipe.evaluation.predictions import judge_all
 from raypipe.evaluation.progress import Progress
 from raypipe.evaluation.report import make_report
@@ -52,7 +53,7 @@ class _Evaluation:
         if unanswered := self._progress.unanswered():
             store = roles.start("weights", WeightStore) if self._given.checkpoint else None
             await first_of(self._answer(unanswered, store, roles, display), roles.generate(store))
-        if judge := await roles.connected():
+        if judge := (await roles.connected()).judge:
             rows = self._progress.unjudged()
             for start in range(0, len(rows), _JUDGED_A_PART):
                 display.status(f"Judging: {len(rows) - start} left")
@@ -61,6 +62,7 @@ class _Evaluation:
                     part, await judge_all(judge, [self._progress.predictions[r] for r in part])
                 )
         predictions = self._progress.in_order()
+        require_verdicts(predictions)
         self._record.add_evaluation("test", self._step, predictions)
         self._record.add_report(self._step, make_report(predictions))
 

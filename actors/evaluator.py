@@ -7,6 +7,7 @@ from typing import Any
 from actors.events import Pinned
 from actors.roles import Roles
 from raypipe.agent import together
+from raypipe.config.recipe import SearchRewardConfig
 from raypipe.data.problem import Problem
 from raypipe.evaluation.metrics import mean_correctness
 from raypipe.evaluation.predictions import Prediction, judge_all
@@ -18,7 +19,7 @@ from raypipe.runs.record import RunRecord
 class Evaluator:
     def __init__(self, inputs: Inputs, roles: Roles, record: RunRecord, display: Display) -> None:
         self._splits, self._roles, self._record, self._display = inputs.held_out, roles, record, display
-        self._metric = inputs.recipe.reward.metric
+        self._reward = inputs.recipe.reward
         self.pinned: asyncio.Queue[Pinned | None] = asyncio.Queue()  # None ends it.
         self._spent_s = 0.0
         self._since: float | None = None
@@ -35,13 +36,13 @@ class Evaluator:
             )
             self._spent_s, self._since = self.take_seconds(), None
             await self._roles.within("the weight store", store.unpin.remote(step))
-            if judge := await self._roles.connected():
+            if judge := (await self._roles.connected()).judge:
                 predictions = await judge_all(judge, predictions)
             for split, problems in splits.items():
                 own, predictions = predictions[: len(problems)], predictions[len(problems) :]
                 self._display.evaluation(split, step, self._record.add_evaluation(split, step, own))
-                if split == "validation":
-                    await self._steer(queue, step, mean_correctness(own, self._metric))
+                if split == "validation" and isinstance(self._reward, SearchRewardConfig):
+                    await self._steer(queue, step, mean_correctness(own, self._reward.metric))
 
     def take_seconds(self) -> float:
         """How long it has held the generators since the last call."""

@@ -10,18 +10,20 @@ from actors.events import GeneratorLinks
 from actors.metrics import Activity
 from actors.placement import threads_here
 from actors.queue import Work
-from actors.tools import search_through
+from actors.tools import grade_through, search_through
 from actors.waiting import within
 from actors.weight_transfer import fetch
 from raypipe.agent import Agent, together
-from raypipe.config.recipe import WarmStartConfig
+from raypipe.config.recipe import CodeEnvConfig, WarmStartConfig
 from raypipe.data.problem import Problem
 from raypipe.engines.base import NO_WEIGHTS
 from raypipe.engines.choice import start_engine
-from raypipe.envs.demonstrations import Script, derive, play_all
+from raypipe.envs.code import CodeEnv
+from raypipe.envs.demonstrations import Script, derive, derive_programs, play_all
 from raypipe.envs.search import SearchEnv
 from raypipe.errors import Outage, UnfitProblem, Unscored
 from raypipe.evaluation.predictions import Prediction, predict
+from raypipe.evaluation.programs import predict_programs
 from raypipe.method import make_expansion
 from raypipe.runs.layout import Layout
 from raypipe.seeds import derive_seed
@@ -53,7 +55,11 @@ class Generator:
         self._engine = start_engine(
             recipe.model, codec, self._config, recipe.env.max_context_tokens, is_fixed=self._store is None
         )
-        self._env = SearchEnv(recipe.env, codec, search_through(self._tools, self._timeout_s))
+        self._env = (
+            CodeEnv(recipe.env, codec, grade_through(self._tools, self._timeout_s))
+            if isinstance(recipe.env, CodeEnvConfig)
+            else SearchEnv(recipe.env, codec, search_through(self._tools, self._timeout_s))
+        )
         self._activity("waiting for weights")
 
     async def retire(self) -> None:
@@ -70,6 +76,8 @@ class Generator:
     async def demonstrate(
         self, scripts: list[Script], problems: list[Problem], config: WarmStartConfig
     ) -> list[list[Node]]:
+        if isinstance(self._env, CodeEnv):
+            return await derive_programs(self._env, problems, config.demonstrations or 0, self._seed)
         return await (
             play_all(self._env, scripts) if scripts else derive(self._env, problems, config, self._seed)
         )
@@ -85,13 +93,13 @@ class Generator:
             if self._store is not None:
                 await self._load(version)
             self._activity("evaluating", f"weights {version}")
-            agent, places = (
-                Agent(self._engine, self._env, temperature=0),
-                asyncio.Semaphore(self._config.max_groups),
-            )
+            recipe, places = self._layout.recipe, asyncio.Semaphore(self._config.max_groups)
+            agent = Agent(self._engine, self._env, recipe.eval.temperature if recipe.is_code else 0)
 
             async def ask(problem: Problem) -> Prediction:
                 async with places:
+                    if recipe.is_code:
+                        return await predict_programs(agent, problem, recipe.eval)
                     return await predict(agent, problem)
 
             return await together(map(ask, problems))

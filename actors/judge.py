@@ -8,8 +8,7 @@ import pyarrow as pa
 from actors.queue import Work
 from raypipe.config.recipe import RewardConfig
 from raypipe.flow.admission import Result
-from raypipe.judging import base as judging
-from raypipe.method import make_reward
+from raypipe.method import Scorers, make_reward
 from raypipe.rewards.base import score_group
 from raypipe.rewards.boundary import is_barren
 from raypipe.tree_arrow import from_table, to_table
@@ -18,10 +17,10 @@ from raypipe.tree_arrow import from_table, to_table
 class Judge:
     def __init__(self, config: RewardConfig, queue: Any) -> None:
         self._config, self._queue = config, queue
-        self._reward = make_reward(config)
+        self._reward = make_reward(config, Scorers())
 
-    async def connect(self, llm_judge: judging.Judge) -> None:
-        self._reward = make_reward(self._config, llm_judge)
+    async def connect(self, scorers: Scorers) -> None:
+        self._reward = make_reward(self._config, scorers)
 
     async def judge(self, work: Work, table: pa.Table, seconds: dict[str, float]) -> None:
         started = time.monotonic()

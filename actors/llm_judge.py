@@ -31,7 +31,7 @@ class JudgeReplica:
 
 
 def judge_application(name: str, layout: Layout, events: Any) -> Application:
-    role = layout.llm_judge
+    role = layout.scorer
     assert role
     arguments = (layout.recipe.llm_judge, role, events)
     return Application(name, role, JudgeReplica, arguments, {"max_ongoing_requests": _MOST_REQUESTS})

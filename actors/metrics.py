@@ -30,7 +30,7 @@ class Metrics:
             for name, (about, labels) in _GAUGES.items()
         }
         self._latency = Histogram(
-            "raypipe_tool_latency_seconds", "A search, with its retries.", _LATENCY_BOUNDS_S, ("run",)
+            "raypipe_tool_latency_seconds", "A tool call, with its retries.", _LATENCY_BOUNDS_S, ("run",)
         )
         self._values: dict[tuple[str, frozenset[tuple[str, str]]], float] = {}
         threading.Thread(target=_keep_repeating, args=(weakref.ref(self),), daemon=True).start()

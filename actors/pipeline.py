@@ -39,11 +39,8 @@ class Pipeline:
         await first_of(together([*work, learner]), roles.generate(store, queue, judges))
 
     async def _connect(self, judges: Sequence[Any]) -> None:
-        llm_judge = await self._roles.connected()
-        if llm_judge and self._recipe.reward.metric == "judged":
-            await self._roles.within(
-                "the judges", together(each.connect.remote(llm_judge) for each in judges)
-            )
+        scorers = await self._roles.connected()
+        await self._roles.within("the judges", together(each.connect.remote(scorers) for each in judges))
         self._pool.may_sample.set()
 
     async def _demonstrate(self) -> None:

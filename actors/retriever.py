@@ -33,6 +33,7 @@ class Retriever:
 
 def retriever_application(name: str, corpus: str, layout: Layout, events: Any) -> Application:
     role, scale_s = layout.retriever, layout.recipe.cluster.scale_s
+    assert role
     scaling = {
         "min_replicas": role.fewest,
         "max_replicas": role.most,

@@ -19,11 +19,12 @@ from actors.metrics import Metrics
 from actors.placement import actor_options, beside_the_driver, keep_freed_memory, unplaced
 from actors.pool import GeneratorPool
 from actors.retriever import retriever_application
+from actors.reward_model import ask_reward_model, reward_application
 from actors.serving import deploy
-from actors.tools import SearchTool
+from actors.tools import CodeTool, SearchTool
 from actors.waiting import first_of, within
 from raypipe.agent import together
-from raypipe.judging.base import Judge
+from raypipe.method import Scorers
 from raypipe.runs.display import Display
 from raypipe.runs.inputs import Inputs
 from raypipe.runs.layout import check_installed, lay_out
@@ -46,7 +47,7 @@ class Roles:
         self.events: asyncio.Queue[Event] = asyncio.Queue()
         self._actors: dict[str, Any] = {}
         self._applications: list[str] = []
-        placed_later = (self.layout.learner, self.layout.retriever, self.layout.llm_judge)
+        placed_later = (self.layout.learner, self.layout.retriever, self.layout.scorer)
         self._unplaced = {role.name: role for role in placed_later if role and role.fewest}
 
     def run(self, work: Callable[[], Awaitable[Any]], interruption: Interruption) -> bool:
@@ -77,8 +78,8 @@ class Roles:
         self._links = GeneratorLinks(self.name, self._tools, store, queue, judges)
         await self.pool.run()
 
-    async def connected(self) -> Judge | None:
-        """Waits until the tools and the LLM judge answer, and returns the way to that judge."""
+    async def connected(self) -> Scorers:
+        """Waits until the tools and the served models answer."""
         return await asyncio.shield(self._connection)
 
     async def within(self, what: str, work: Any) -> Any:
@@ -87,14 +88,13 @@ class Roles:
     async def _run(self, work: Callable[[], Awaitable[Any]], interruption: Interruption) -> bool:
         recipe = self._recipe
         self._display.note(f"{self.name}: the {recipe.generator.engine} engine, on {recipe.model.device}")
-        self._display.status("Starting the roles, and building the index if it is new")
+        self._display.status(
+            "Starting the roles" + ", and building the index if it is new" * (not recipe.is_code)
+        )
         self.mailbox = Mailbox(actor_options=beside_the_driver() | {"name": f"{self.name}/events"})
         self._actors["events"] = self.mailbox.actor
         self.start("host", Host, max_concurrency=3)  # Ray Serve, Ray Train and the health check.
-        self._tools = [
-            self.start(f"search-{n}", SearchTool, self.name, recipe.tools)
-            for n in range(recipe.tools.workers)
-        ]
+        self._tools = [self._start_tool(number) for number in range(recipe.tools.workers)]
         self._connection = asyncio.ensure_future(self._connect())
         ending = first_of(work(), together([self._connection, self._watch(), self._listen(), self._place()]))
         task = asyncio.ensure_future(ending)
@@ -111,19 +111,31 @@ class Roles:
             options["runtime_env"] = keep_freed_memory(self.layout)
         return ray.remote(Generator).options(**options).remote(name, self.layout, self._links)
 
-    async def _connect(self) -> Judge | None:
-        applications = [retriever_application(self.name, self._corpus, self.layout, self.mailbox)]
-        if self.layout.llm_judge:
-            applications.append(judge_application(f"{self.name}-judge", self.layout, self.mailbox))
+    def _start_tool(self, number: int) -> Any:
+        recipe = self._recipe
+        if recipe.is_code:
+            return self.start(f"sandbox-{number}", CodeTool, self.name, recipe.sandbox, recipe.tools)
+        return self.start(f"search-{number}", SearchTool, self.name, recipe.tools)
+
+    async def _connect(self) -> Scorers:
+        layout, seconds, applications = self.layout, self._recipe.run.timeout_s, []
+        if layout.retriever:
+            applications.append(retriever_application(self.name, self._corpus, layout, self.mailbox))
+        if layout.scorer:
+            make = judge_application if self._recipe.llm_judge else reward_application
+            applications.append(make(f"{self.name}-scorer", layout, self.mailbox))
+        if not applications:
+            return Scorers()
         self._applications = [each.name for each in applications]
         what = " and ".join(f"the {each.role.name}" for each in applications)
-        retriever, *judges = await self.within(
-            f"{what} to start", self.call(f"start {what}", deploy, applications)
-        )
-        await self.within(
-            "the search tools", together(tool.connect.remote(retriever) for tool in self._tools)
-        )
-        return partial(ask_llm_judge, judges[0], self._recipe.run.timeout_s) if judges else None
+        handles = await self.within(f"{what} to start", self.call(f"start {what}", deploy, applications))
+        if layout.retriever:
+            await self.within(
+                "the search tools", together(tool.connect.remote(handles[0]) for tool in self._tools)
+            )
+        if self._recipe.llm_judge:
+            return Scorers(judge=partial(ask_llm_judge, handles[-1], seconds))
+        return Scorers(estimate=partial(ask_reward_model, handles[-1], seconds) if layout.scorer else None)
 
     async def _listen(self) -> None:
         while True:

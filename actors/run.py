@@ -34,7 +34,7 @@ def run_recipe(recipe: Recipe) -> dict[str, Any]:
         from actors.pipeline import Pipeline
 
         data = recipe.data
-        if not data.train and (data.corpus or data.validation or data.test):
+        if data.world and not data.train and (data.corpus or data.validation or data.test):
             display.note("data.train is not set, so your files are mixed with those of the sample world.")
         await Pipeline(inputs, roles, record, display).run()
 

@@ -1,6 +1,7 @@
-"""A search tool: the generators' way to the retriever."""
+"""The tools: the generators' ways to the retriever and to the sandbox."""
 
 import asyncio
+import itertools
 import time
 import zlib
 from collections.abc import Sequence
@@ -8,10 +9,12 @@ from typing import Any
 
 from actors.metrics import Metrics
 from actors.waiting import within
-from raypipe.config.recipe import ToolsConfig
-from raypipe.data.problem import Passage
+from raypipe.config.recipe import SandboxConfig, ToolsConfig
+from raypipe.data.problem import CodeTask, Passage
 from raypipe.envs.search import Search
 from raypipe.envs.search_client import SearchClient
+from raypipe.grading.grader import Grade, Grader, Verdict
+from raypipe.sandbox.choice import start_sandbox
 
 
 class SearchTool:
@@ -34,6 +37,28 @@ class SearchTool:
 
     async def _ask_retriever(self, query: str) -> list[Passage]:
         return [hit.passage for hit in await self._retriever.search.remote(query)]
+
+
+class CodeTool:
+    def __init__(self, run: str, sandbox: SandboxConfig, config: ToolsConfig) -> None:
+        self._metrics = Metrics(run)
+        self._grader = Grader(start_sandbox(sandbox), config.attempts)
+
+    async def grade(self, task: CodeTask, program: str) -> Verdict:
+        started = time.monotonic()
+        try:
+            return await self._grader.grade(task, program)
+        finally:
+            self._metrics.tool_call(time.monotonic() - started)
+
+
+def grade_through(tools: Sequence[Any], seconds: float) -> Grade:
+    turns = itertools.cycle(tools)
+
+    async def grade(task: CodeTask, program: str) -> Verdict:
+        return await within(seconds, "a sandbox", next(turns).grade.remote(task, program))
+
+    return grade
 
 
 def search_through(tools: Sequence[Any], seconds: float) -> Search:

@@ -1,6 +1,6 @@
 """The `raypipe` command."""
 
-from jobs import compare, data, plan, score, train
+from jobs import code, compare, data, plan, score, train
 from jobs.command import new_app
 from jobs.eval import evaluate
 
@@ -11,6 +11,7 @@ app.command("eval")(evaluate)
 app.command()(score.score)
 app.command()(compare.compare)
 app.add_typer(data.app, name="data")
+app.add_typer(code.app, name="code")
 
 if __name__ == "__main__":
     app()

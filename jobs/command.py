@@ -22,7 +22,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(help="Settings to change, such as run.steps=20.", metavar="[KEY=VALUE]..."),
 ]
-_OVERRIDE = re.compile(r"[\w.]+=")
+_OVERRIDE = re.compile(r"[\w.-]+=")
 
 
 def new_app(help_text: str | None = None) -> typer.Typer:

@@ -36,6 +36,8 @@ def compare(
         if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise InputError("--plot must end in .png, .svg or .pdf.")
         comparison = compare_runs(runs, split)
+        if not any(metric in group["figures"] for group in comparison["groups"]):
+            raise InputError(f"These runs have no figure {metric}. Choose another --metric.")
         if plot:
             try:
                 plot.write_bytes(plot_curves(comparison, metric, plot.suffix[1:].lower()))

@@ -33,7 +33,7 @@ def _in_words(result: dict[str, Any]) -> str:
     lines = [
         f"The {result['engine']} engine, on {result['device']}. Each worker's needs; memory is estimated."
     ]
-    lines += ["", *("{:<11}{:>8}{:>7}{:>6}{:>10}{:>13}".format(*row).rstrip() for row in rows), ""]
+    lines += ["", *("{:<13}{:>8}{:>7}{:>6}{:>10}{:>13}".format(*row).rstrip() for row in rows), ""]
     for name, check in result["checks"].items():
         lines.append(f"{name:<9}ok: {check['detail']}" if check["ok"] else f"{name:<9}FAILED")
     return "\n".join(lines)

@@ -28,4 +28,6 @@ def of_model(folder: Path) -> str:
 
 def of_problems(problems: Iterable[Problem]) -> str:
     """By what is asked, and not by the names of the files that it came from."""
-    return of_value([(each.question, each.answers, each.prompt) for each in problems])
+    return of_value(
+        [(each.question, each.answers, each.prompt, each.code and vars(each.code)) for each in problems]
+    )

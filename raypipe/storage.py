@@ -110,6 +110,9 @@ class Folder:
     def local_path(self) -> Path | None:
         return Path(self._path) if isinstance(self._filesystem, fs.LocalFileSystem) else None
 
+    def exists_as_folder(self) -> bool:
+        return self._filesystem.get_file_info(self._path).type == fs.FileType.Directory
+
     def names(self) -> list[str]:
         found = self._filesystem.get_file_info(fs.FileSelector(self._path, allow_not_found=True))
         return sorted(info.base_name for info in found)

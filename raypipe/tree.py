@@ -86,7 +86,7 @@ def cost_of(nodes: list[Node]) -> dict[str, int]:
     """What it took to sample them."""
     return {
         "generated_tokens": sum(len(node.action_ids) for node in nodes),
-        "tool_calls": sum("query" in node.info for node in nodes),
+        "tool_calls": sum("query" in node.info or "code" in node.info for node in nodes),
     }
 
 

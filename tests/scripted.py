@@ -38,5 +38,5 @@ def scripted_agent(codec, say, passages=(PASSAGE,), **settings):
 
 
 async def episode(agent, problem=PROBLEM):
-    root = agent.env.root(problem)
+    root = await agent.env.root(problem)
     return [root, *await agent.finish(problem, [root], seed=0)]

@@ -1,5 +1,6 @@
 """Every key of a recipe, with its default and its bounds. A part receives only its own section."""
 
+import os
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +15,8 @@ from pydantic import (
     PositiveInt,
     model_validator,
 )
+
+MOST_REPAIRS = 10
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Files = Annotated[
@@ -58,29 +61,30 @@ class WorldConfig(Section):
     seed: NonNegativeInt = 0
 
 
+class FunctionsConfig(Section):
+    each: int = Field(4, ge=1, le=100)
+    seed: NonNegativeInt = 0
+
+
 class DataConfig(Section):
     train: Files = []
     validation: Files = []
     test: Files = []
     corpus: str | None = None
     world: WorldConfig | None = None
+    functions: FunctionsConfig | None = None
     validation_share: Share = 0.05
     epochs: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if self.world is None and not (self.train or self.test):
+        if not (self.world or self.functions or self.train or self.test):
             raise ValueError("set data.train and data.corpus, or data.world for the sample world")
         return self
 
 
-class SearchEnvConfig(Section):
-    kind: Literal["search"] = "search"
-    dialect: Literal["search-r1", "bapo"] = "search-r1"
-    think: bool = True
-    abstain: bool = False
+class _EnvConfig(Section):
     instructions: str | None = None
-    max_turns: PositiveInt = 3
     max_action_tokens: PositiveInt = 500
     max_observation_tokens: int = Field(500, ge=32)
     max_context_tokens: PositiveInt = 4096
@@ -89,6 +93,47 @@ class SearchEnvConfig(Section):
     def _action_fits(self) -> Self:
         if self.max_action_tokens >= self.max_context_tokens:
             raise ValueError("max_action_tokens must be less than max_context_tokens")
+        return self
+
+
+class SearchEnvConfig(_EnvConfig):
+    kind: Literal["search"] = "search"
+    dialect: Literal["search-r1", "bapo"] = "search-r1"
+    think: bool = True
+    abstain: bool = False
+    max_turns: PositiveInt = 3
+
+
+class CodeEnvConfig(_EnvConfig):
+    kind: Literal["code"] = "code"
+    think: bool = False
+
+
+EnvConfig = SearchEnvConfig | CodeEnvConfig
+
+
+class SandboxConfig(Section):
+    kind: Literal["local", "fusion", "unsafe"] = "local"
+    url: str | None = Field(None, pattern=r"^https?://")
+    cpu_s: PositiveInt = 10
+    memory_mb: int = Field(1024, ge=128, le=1 << 20)
+    file_mb: int = Field(16, ge=1, le=1024)
+    concurrency: PositiveInt | None = None
+
+    @property
+    def wall_s(self) -> int:
+        """Longer, so that a busy machine does not fail a correct program."""
+        return 3 * self.cpu_s
+
+    @property
+    def slots(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return self.concurrency or (32 if self.kind == "fusion" else cores)
+
+    @model_validator(mode="after")
+    def _has_its_address(self) -> Self:
+        if (self.kind == "fusion") != (self.url is not None):
+            raise ValueError("sandbox.kind=fusion and sandbox.url go together")
         return self
 
 
@@ -114,7 +159,16 @@ class RandomExpansionConfig(Section):
         return self
 
 
-ExpansionConfig = ChainsConfig | RandomExpansionConfig
+class ThompsonConfig(Section):
+    kind: Literal["thompson"] = "thompson"
+    children: int = Field(8, ge=2)
+    budget: PositiveInt = 20
+    depth: PositiveInt = 5
+    confidence: NonNegativeFloat = 2
+    selection: Literal["thompson", "uniform", "greedy"] = "thompson"
+
+
+ExpansionConfig = ChainsConfig | RandomExpansionConfig | ThompsonConfig
 
 
 class AnswerRewardConfig(Section):
@@ -127,7 +181,20 @@ class CorrectnessRewardConfig(Section):
     metric: Metric = "f1"
 
 
-RewardConfig = AnswerRewardConfig | CorrectnessRewardConfig
+class TestsRewardConfig(Section):
+    kind: Literal["tests"] = "tests"
+    codebleu: float = Field(0.5, ge=0, le=1)
+
+
+class LearnedRewardConfig(Section):
+    kind: Literal["learned"] = "learned"
+    model: str = Field(min_length=1)
+    min_pearson: float = Field(0.85, ge=-1, le=1)
+    device: Device = "auto"
+
+
+SearchRewardConfig = AnswerRewardConfig | CorrectnessRewardConfig
+RewardConfig = SearchRewardConfig | TestsRewardConfig | LearnedRewardConfig
 
 
 class BoundaryConfig(Section):
@@ -292,6 +359,10 @@ class EvalConfig(Section):
     splits: list[Split] = ["validation", "test"]
     limit: PositiveInt | None = None
     validation_limit: PositiveInt | None = None
+    # For code. A question gets one greedy answer.
+    samples: PositiveInt = 10
+    temperature: NonNegativeFloat = 0.6
+    repairs: int = Field(2, ge=0, le=MOST_REPAIRS)
 
     def period(self, split: str) -> int:
         return self.validation_every if split == "validation" and self.validation_every else self.every
@@ -320,17 +391,22 @@ class ScoreSettings(Section):
     tracking: TrackingConfig = TrackingConfig()
 
 
+class GradeSettings(Section):
+    sandbox: SandboxConfig = SandboxConfig()
+
+
 class Recipe(Section):
     run: RunConfig = RunConfig()
     model: ModelConfig
     data: DataConfig
-    env: SearchEnvConfig = SearchEnvConfig()
+    env: EnvConfig = Field(SearchEnvConfig(), discriminator="kind")
     expansion: ExpansionConfig = Field(RandomExpansionConfig(), discriminator="kind")
     reward: RewardConfig = Field(AnswerRewardConfig(), discriminator="kind")
     boundary: BoundaryConfig | None = None
     advantage: Advantage = "tree+group"
     generator: GeneratorConfig = GeneratorConfig()
     retriever: RetrieverConfig = Field(Bm25Config(), discriminator="kind")
+    sandbox: SandboxConfig = SandboxConfig()
     tools: ToolsConfig = ToolsConfig()
     judges: JudgesConfig = JudgesConfig()
     llm_judge: LlmJudgeConfig | None = None
@@ -342,18 +418,53 @@ class Recipe(Section):
     tracking: TrackingConfig = TrackingConfig()
     cluster: ClusterConfig = ClusterConfig()
 
+    @property
+    def is_code(self) -> bool:
+        return self.env.kind == "code"
+
+    @property
+    def is_judged(self) -> bool:
+        return isinstance(self.reward, SearchRewardConfig) and self.reward.metric == "judged"
+
+    @model_validator(mode="after")
+    def _parts_suit_the_environment(self) -> Self:
+        unsuited: dict[str, object]
+        if self.is_code:
+            unsuited = {
+                f"reward.kind={self.reward.kind} (set it to tests)": isinstance(
+                    self.reward, SearchRewardConfig
+                ),
+                "boundary": self.boundary,
+                "llm_judge": self.llm_judge,
+                "data.world": self.data.world,
+                "data.corpus": self.data.corpus,
+                "warm_start.file": self.warm_start and self.warm_start.file,
+                "warm_start.abstentions": self.warm_start and self.warm_start.abstentions,
+            }
+        else:
+            unsuited = {
+                f"reward.kind={self.reward.kind}": not isinstance(self.reward, SearchRewardConfig),
+                "expansion.kind=thompson": isinstance(self.expansion, ThompsonConfig),
+                "data.functions": self.data.functions,
+            }
+        if keys := [key for key, is_set in unsuited.items() if is_set]:
+            raise ValueError(f"env.kind is {self.env.kind}, which does not go with {', '.join(keys)}")
+        return self
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         if self.generator.cache_tokens < self.env.max_context_tokens:
             raise ValueError("generator.cache_tokens must be at least env.max_context_tokens")
         if self.learner.updates_per_step > self.flow.groups_per_step:
             raise ValueError("learner.updates_per_step cannot exceed flow.groups_per_step")
-        if self.reward.metric == "judged" and self.llm_judge is None:
+        if self.is_judged and self.llm_judge is None:
             raise ValueError("reward.metric=judged needs a judge: set llm_judge.model")
         if self.boundary and self.boundary.stage_modulator and "validation" not in self.eval.splits:
             raise ValueError("boundary.stage_modulator reads the validation split: add it to eval.splits")
         if isinstance(self.expansion, ChainsConfig):
             trees, leaves = self.expansion.chains, 1
+        elif isinstance(self.expansion, ThompsonConfig):
+            trees, leaves = 1, self.expansion.children
         else:
             trees = self.expansion.trees
             leaves = self.expansion.keep or 1 + self.expansion.rounds * self.expansion.branches

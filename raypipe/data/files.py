@@ -1,6 +1,10 @@
 """Question files and corpus files, read and written."""
 
+import ast
+import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 from raypipe.data.problem import Dataset, Evidence, Passage, Problem
 from raypipe.data.records import Record, read_records, to_json_lines, whole_characters
@@ -31,7 +35,19 @@ def gold_answers(record: Record) -> list[str]:
         truth = nested.get("ground_truth")
         truth = truth.get("target") if isinstance(truth, dict) else truth
         return Record(record.place, {"reward_model.ground_truth": truth}).texts("reward_model.ground_truth")
-    return record.texts(*_ANSWER_KEYS)
+    return [answer for text in record.texts(*_ANSWER_KEYS) for answer in _unlisted(text)]
+
+
+def _unlisted(text: str) -> list[str]:
+    """A list of answers that has been through a table's cell is one text, such as ['a', 'b']."""
+    if not re.fullmatch(r"""\[\s*["'].*["'],?\s*\]""", text, re.DOTALL):
+        return [text]
+    for read in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            # NumPy prints no commas, and Python would join the texts.
+            items = read(re.sub(r"""(?<=["'])\s+(?=["'])""", ", ", text))
+            return [clean for item in items if (clean := whole_characters(str(item).strip()))] or [text]
+    return [text]
 
 
 def _prompt(record: Record) -> tuple[dict[str, str], ...]:

@@ -20,6 +20,40 @@ class Evidence:
 
 
 @dataclass(frozen=True)
+class CodeTask:
+    """What decides whether a program is right: statements that assert, or else inputs and their outputs."""
+
+    tests: tuple[str, ...] = ()
+    cases: tuple[tuple[str, str], ...] = ()
+    names: tuple[str, ...] = ()  # that the tests take from the program
+    prelude: str = ""  # run before the program
+    setup: str = ""  # run after it, in its process
+    helpers: str = ""  # run before the tests, in theirs
+    stem: str = ""  # what a bare function body continues
+    reference: str | None = None
+    buggy: str | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.tests or self.cases)
+
+    @property
+    def shown(self) -> int:
+        """How many of the first tests a prompt or feedback may show. The rest stay hidden."""
+        return max(1, self.size // 3)
+
+    def describe(self, test: int) -> str:
+        if self.tests:
+            return self.tests[test]
+        stdin, expected = self.cases[test]
+        return f"Input:\n{stdin.rstrip()}\nExpected:\n{expected.rstrip()}"
+
+    def whole(self, code: str) -> str:
+        first_line = next((line for line in code.splitlines() if line.strip()), "")
+        return self.stem + code if first_line[:1].isspace() else code
+
+
+@dataclass(frozen=True)
 class Problem:
     dataset: str
     id: str
@@ -27,6 +61,12 @@ class Problem:
     answers: tuple[str, ...]
     evidence: tuple[Evidence, ...] = ()
     prompt: tuple[dict[str, str], ...] = ()  # The dataset's own chat messages, used as they are.
+    code: CodeTask | None = None
+
+    @property
+    def task(self) -> CodeTask:
+        assert self.code, "not a programming problem"
+        return self.code
 
     def record(self) -> dict[str, Any]:
         """The row of a question file that reads back as this problem."""

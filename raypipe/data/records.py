@@ -13,8 +13,13 @@ from raypipe.errors import InputError
 from raypipe.secrets import redact
 from raypipe.storage import open_bytes, open_text
 
-# Numbers stay as written, so that the answer 1.50 is not 1.5. NaN is how pandas writes a missing value.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+
+class Number(str):
+    """As it was written, so that the answer 1.50 is not 1.5."""
+
+
+# NaN is how pandas writes a missing value.
+_JSON = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,13 @@ class Record:
     def optional_text(self, key: str, default: str) -> str:
         value = self.first(key)
         return default if value is None else _clean(value)
+
+    def source(self, *keys: str) -> str:
+        """Text whose white space matters, with Unix line ends. Empty if there is none."""
+        value = self.first(*keys)
+        if not isinstance(value, str | None):
+            raise self.error(f"`{keys[0]}` must be one text.")
+        return whole_characters(value or "").replace("\r\n", "\n")
 
     def text(self, *keys: str) -> str:
         texts = self.texts(*keys)

@@ -1,38 +1,51 @@
 """The questions of a run, by split."""
 
 import random
+import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from raypipe.config.recipe import DataConfig
+from raypipe.data.code.files import read_code_problems
+from raypipe.data.code.functions import generate_functions
 from raypipe.data.files import read_problems
 from raypipe.data.problem import Problem
 from raypipe.data.world import generate_world
 
+_SUFFIXES = re.compile(r"(?<=.)(\.(jsonl?|ndjson|parquet|[ct]sv|txt|tar|t?gz))+$", re.IGNORECASE)
 
-def load_splits(config: DataConfig) -> dict[str, list[Problem]]:
-    """Files come before the sample world, which is not used at all once data.train is set."""
+
+def load_splits(config: DataConfig, is_code: bool = False) -> dict[str, list[Problem]]:
+    """Files come before generated problems, which are not used at all once data.train is set."""
     splits = {
-        "train": read_questions(config.train),
-        "validation": read_questions(config.validation),
-        "test": read_questions(config.test),
+        split: read_questions(getattr(config, split), split, is_code)
+        for split in ("train", "validation", "test")
     }
-    if config.world and not config.train:
-        world = generate_world(config.world).splits
-        return {split: problems or world[split] for split, problems in splits.items()}
+    if generated := generated_splits(config):
+        return {split: problems or generated[split] for split, problems in splits.items()}
     if not splits["validation"]:
         splits["train"], splits["validation"] = _hold_out(splits["train"], config.validation_share)
     return splits
 
 
+def generated_splits(config: DataConfig) -> dict[str, list[Problem]] | None:
+    if config.train:
+        return None
+    if config.functions:
+        return generate_functions(config.functions)
+    return generate_world(config.world).splits if config.world else None
+
+
 def dataset_names(files: Sequence[str]) -> list[str]:
-    stems = [PurePosixPath(file.partition("?")[0]).name.partition(".")[0] for file in files]
+    stems = [_SUFFIXES.sub("", PurePosixPath(file.partition("?")[0]).name) for file in files]
     return [stem if stems.count(stem) == 1 else f"{stem}-{place}" for place, stem in enumerate(stems, 1)]
 
 
-def read_questions(files: Sequence[str]) -> list[Problem]:
-    named = zip(files, dataset_names(files), strict=True)
-    return [problem for file, name in named for problem in read_problems(file, name)]
+def read_questions(files: Sequence[str], split: str | None = None, is_code: bool = False) -> list[Problem]:
+    problems = []
+    for file, name in zip(files, dataset_names(files), strict=True):
+        problems += read_code_problems(file, name, split) if is_code else read_problems(file, name)
+    return problems
 
 
 def at_most(problems: list[Problem], limit: int | None) -> list[Problem]:

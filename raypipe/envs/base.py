@@ -21,7 +21,7 @@ class Environment(Protocol):
     stop: tuple[str, ...]
     max_action_tokens: int
 
-    def root(self, problem: Problem) -> Node:
+    async def root(self, problem: Problem) -> Node:
         """The node that holds the prompt. Raises UnfitProblem if no action could follow it."""
 
     async def step(self, problem: Problem, path: list[Node], action_ids: list[int]) -> Outcome:

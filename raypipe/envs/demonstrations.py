@@ -1,4 +1,4 @@
-"""Worked episodes of the search environment, for the warm start."""
+"""Worked episodes, for the warm start."""
 
 import random
 from collections import Counter
@@ -9,6 +9,7 @@ from raypipe.config.recipe import WarmStartConfig
 from raypipe.data.files import problem_from
 from raypipe.data.problem import Evidence, Passage, Problem
 from raypipe.data.records import read_records
+from raypipe.envs.code import CodeEnv
 from raypipe.envs.search import SearchEnv
 from raypipe.errors import InputError, UnfitProblem
 from raypipe.rewards.matching import IDK
@@ -41,7 +42,7 @@ async def play(env: SearchEnv, script: Script) -> list[Node]:
     actions = [*(("search", query) for query in script.searches), ("answer", script.problem.answers[0])]
     stock = [f"I need to look up {query}" for query in script.searches] + ["I can answer now."]
     thoughts = script.thoughts or (stock if env.config.think else [""] * len(actions))
-    path = [env.root(script.problem)]
+    path = [await env.root(script.problem)]
     for (kind, text), thought in zip(actions, thoughts, strict=True):
         ids = env.codec.encode(env.dialect.write(kind, text, thought))
         if len(ids) > env.max_action_tokens:
@@ -119,3 +120,22 @@ async def _plan(env: SearchEnv, problem: Problem) -> tuple[str, list[str]] | Non
         searches.append(query)
         read += " ".join(f" {hit.title} {hit.text}" for hit in hits).lower()
     return None if missing else ("answer", searches)
+
+
+async def derive_programs(
+    env: CodeEnv, problems: Sequence[Problem], count: int, seed: int
+) -> list[list[Node]]:
+    """Random problems, each answered with its reference."""
+    paths = []
+    for problem in random.Random(seed).sample(problems, len(problems)):
+        if problem.task.reference and len(ids := env.write(problem.task.reference)) <= env.max_action_tokens:
+            try:
+                paths.append([await env.root(problem), Node(action_ids=ids)])
+            except UnfitProblem:
+                continue
+        if len(paths) == count:
+            return paths
+    raise InputError(
+        f"Only {len(paths)} training problems have a reference solution that fits env.max_action_tokens. "
+        "Lower warm_start.demonstrations, or set warm_start=null."
+    )

@@ -30,7 +30,7 @@ class SearchEnv:
         self._close = codec.encode(self.dialect.closing)
         self._notice = codec.encode(INVALID_NOTICE)
 
-    def root(self, problem: Problem) -> Node:
+    async def root(self, problem: Problem) -> Node:
         prompt = self.codec.encode_chat(problem.prompt or self.dialect.messages(problem.question))
         if self._room_after(len(prompt)) < 0:
             raise UnfitProblem("its prompt leaves no room for an action within env.max_context_tokens")

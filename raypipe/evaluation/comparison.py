@@ -153,11 +153,11 @@ def _warnings(runs: list[StoredRun], groups: list[list[StoredRun]], left_out: in
             f"Up to {left_out} questions of a run are left out, since another has no result for them."
         )
     warnings += [
-        f"{run.shown} is {run.summary['status']}, so its last evaluation may not be its final one."
+        f"{run.shown} is {run.summary.get('status')}, so its last evaluation may not be its final one."
         for run in runs
         if run.summary.get("status") != "finished"
     ]
-    if any(len(group) < 3 for group in groups):
+    if any(len({run.recipe.run.seed for run in group}) < 3 for group in groups):
         warnings.append(
             "With under three seeds a group, the intervals miss most of the variation between runs."
         )

@@ -1,19 +1,30 @@
 """Figures over predictions."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from math import comb
 from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
 
+from raypipe.config.recipe import MOST_REPAIRS
 from raypipe.errors import RunError
 from raypipe.evaluation.predictions import Prediction
+from raypipe.judging.base import verdict_without_judge
 from raypipe.rewards.answers import correctness
 
 Numbers = NDArray[np.float64]
 
+_KS = (1, 2, 5, 10, 100)
+CODE_LABELS = {
+    **{f"pass_at_{k}": f"pass@{k}" for k in _KS},
+    **{f"solved_within_{k}": f"solved in {k} repair{'s' * (k > 1)}" for k in range(1, MOST_REPAIRS + 1)},
+    "tests_passed": "tests passed",
+    "shown_passed": "passes those shown",
+}
 LABELS = {
+    **CODE_LABELS,
     "em": "exact match",
     "f1": "F1",
     "judged": "judged",
@@ -39,6 +50,12 @@ class Tally:
         columns = {name: column(name) for name in _AVERAGED}
         has_judge = any(each.judged is not None or each.unscored for each in predictions)
         columns["accuracy"] = columns["judged" if has_judge else "em"]
+        if any(each.scores for each in predictions):
+            for name in CODE_LABELS:
+                columns[name] = np.array(
+                    [(each.scores or {}).get(name) for each in predictions], dtype=np.float64
+                )
+            columns["accuracy"] = columns["pass_at_1"]
         columns["idk_rate"] = np.where(np.isnan(columns["accuracy"]), np.nan, column("idk"))
         known = {name: values for name, values in columns.items() if not np.isnan(values).all()}
         self._names = list(known)
@@ -49,7 +66,7 @@ class Tally:
         """For each row of `counts`, which says how many times each question counts."""
         with np.errstate(invalid="ignore", divide="ignore"):
             means = dict(zip(self._names, (counts @ self._values / (counts @ self._is_known)).T, strict=True))
-            if "accuracy" in means:
+            if "idk_rate" in means:
                 accuracy, idk_rate = means["accuracy"], means["idk_rate"]
                 means["precision"] = np.where(idk_rate == 1, 0.0, np.minimum(1, accuracy / (1 - idk_rate)))
                 means["reliability"] = (1 - idk_rate) * means["precision"] + idk_rate * accuracy
@@ -74,10 +91,35 @@ def require_figures(predictions: Sequence[Prediction]) -> None:
         raise RunError(f"All {len(predictions)} questions of an evaluation failed: {cause}")
 
 
+def require_verdicts(predictions: Sequence[Prediction]) -> None:
+    """Only guesses can be unscored, so figures without most of them would flatter the agent."""
+    causes = Counter(each.unscored for each in predictions if each.unscored)
+    verdicts = sum(
+        each.judged is not None and verdict_without_judge(each.golden_answers, each.prediction) is None
+        for each in predictions
+    )
+    if causes.total() > verdicts:
+        raise RunError(
+            f"{causes.total()} of the {causes.total() + verdicts} guesses for the judge have no verdict: "
+            f"{causes.most_common(1)[0][0]}."
+        )
+
+
 def mean_correctness(predictions: Sequence[Prediction], metric: str) -> float:
-    """As in training, with -1 for a malformed path, but with no bonus."""
-    scores = [(each.well_formed or 0, getattr(each, metric)) for each in predictions if each.error is None]
-    return fmean(correctness(well_formed, score) for well_formed, score in scores if score is not None)
+    """As in training, with -1 for a malformed path, but with no bonus.
+
+    F1 stands in for a missing verdict. To leave the guess out would let an outage set a best that lasts.
+    """
+    return fmean(
+        correctness(each.well_formed or 0, getattr(each, "f1" if each.unscored else metric))
+        for each in predictions
+        if each.error is None
+    )
+
+
+def pass_at_k(samples: int, correct: int) -> dict[int, float]:
+    """The chance that k of the samples, drawn without replacement, hold a correct one."""
+    return {k: 1 - comb(samples - correct, k) / comb(samples, k) for k in _KS if k <= samples}
 
 
 def by_dataset(predictions: Sequence[Prediction]) -> dict[str, list[Prediction]]:

@@ -24,9 +24,10 @@ class Prediction:
     question: str
     golden_answers: list[str]
     prediction: str | None = None  # None if the agent gave no answer.
-    em: float = 0.0
-    f1: float = 0.0
-    idk: float = 0.0
+    em: float | None = 0.0
+    f1: float | None = 0.0
+    idk: float | None = 0.0
+    scores: dict[str, float] | None = None  # of programs, in place of those three
     judged: float | None = None
     well_formed: float | None = None
     tool_calls: float | None = None
@@ -38,7 +39,7 @@ class Prediction:
 async def predict(agent: Agent, problem: Problem) -> Prediction:
     asked = Prediction(problem.dataset, problem.id, problem.question, list(problem.answers))
     try:
-        path = [agent.env.root(problem)]
+        path = [await agent.env.root(problem)]
         path += await agent.finish(problem, path, seed=0)
     except (Outage, UnfitProblem) as error:
         return replace(asked, error=str(getattr(error, "cause", error)))

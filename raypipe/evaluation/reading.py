@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from raypipe.data.files import gold_answers
-from raypipe.data.records import Record, read_records, whole_characters
+from raypipe.data.records import Number, Record, read_records, whole_characters
+from raypipe.evaluation.metrics import CODE_LABELS
 from raypipe.evaluation.predictions import Prediction
 from raypipe.latex import plain_text
 from raypipe.rewards.matching import match
@@ -21,22 +22,46 @@ def read_predictions(location: str, dataset: str) -> list[Prediction]:
 
 
 def _prediction(record: Record, dataset: str, row: int) -> Prediction:
-    answer, golds = _answer(record), gold_answers(record)
+    answer, scores = _answer(record), _program_scores(record)
+    golds = gold_answers(record) if scores is None or record.first("golden_answers") else []
+    if isinstance(
+        record.first(*_PREDICTION_KEYS), Number | float
+    ):  # pandas writes 1969 as 1969.0 beside a gap.
+        answer = next((gold for gold in golds if _plain_number(gold) == _plain_number(answer)), answer)
     question = record.optional_text("question", "")
     known: dict[str, Any] = {name: _number(record, name) for name in (*_SHARES, *_COUNTS)}
-    known |= {name: record.optional_text(name, "") or None for name in ("error", "unscored")}
+    known |= {name: _cause(record, name) for name in ("error", "unscored")}
     if "full_output" in record.fields:  # BAPO's
         prompt = record.optional_text("prompt", "")
         question = question or [prompt, *_USERS_TURN.findall(prompt)][-1].strip()
         answer = answer and plain_text(answer)
         known["tool_calls"] = record.optional_text("full_output", "").count("</result>")
-    known |= match(answer, golds)
+    known |= (
+        match(answer, golds) if scores is None else dict.fromkeys(("em", "f1", "idk")) | {"scores": scores}
+    )
     dataset, name = record.optional_text("dataset", dataset), record.optional_text("id", str(row))
     return Prediction(dataset, name, question, golds, answer, **known)
 
 
+def _program_scores(record: Record) -> dict[str, float] | None:
+    scores = record.first("scores")
+    if not isinstance(scores, dict) or not scores.keys() <= CODE_LABELS.keys():
+        return None
+    numbers = {name: _number(Record(record.place, scores), name) for name in scores}
+    return {name: number for name, number in numbers.items() if number is not None}
+
+
+def _cause(record: Record, name: str) -> str | None:
+    text = record.optional_text(name, "")
+    return None if text.lower() in ("", "false", "0", "0.0") else text
+
+
+def _plain_number(text: str | None) -> str:
+    return (text or "").removesuffix(".0")
+
+
 def _answer(record: Record) -> str | None:
-    if not record.fields.keys() & set(_PREDICTION_KEYS):
+    if not (record.fields.keys() & set(_PREDICTION_KEYS) or _cause(record, "error")):
         raise record.error(f"`prediction` is missing (found: {', '.join(record.fields)}).")
     answer = record.first(*_PREDICTION_KEYS)
     if isinstance(answer, list | dict):

@@ -1,5 +1,6 @@
 """The figures of one set of predictions, by dataset and on average, with intervals."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,9 @@ def make_report(predictions: Sequence[Prediction]) -> dict[str, Any]:
         **summarize(predictions),
         **_figures(pooled),
         "datasets": {name: summarize(rows) | _figures(draws[name]) for name, rows in datasets.items()},
+        "causes": dict(
+            Counter(cause for each in predictions if (cause := each.error or each.unscored)).most_common(5)
+        ),
         "average": _figures(average(list(draws.values()))),
     }
 
@@ -36,11 +40,10 @@ def report_in_words(report: dict[str, Any]) -> str:
         rows.append([LABELS[name], *cells])
     lines = [lay_out_table(rows), "", "In brackets: 95% intervals, over the questions."]
     if report["failed"]:
-        lines.append(f"{report['failed']} more questions failed, and are in no figure: see their `error`.")
+        lines.append(f"{report['failed']} more questions failed, and are in no figure.")
     if report["unscored"]:
-        lines.append(
-            f"{report['unscored']} got no verdict, and are in no judged figure: see their `unscored`."
-        )
+        lines.append(f"{report['unscored']} got no verdict, and are in no judged figure.")
+    lines += [lay_out_table([[f"  {count}: {cause}"]]) for cause, count in report["causes"].items()]
     return "\n".join(lines)
 
 

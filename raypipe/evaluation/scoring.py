@@ -1,6 +1,7 @@
 """The report on predictions that were made elsewhere. It needs no Ray: a judge runs in this process."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,10 +12,11 @@ from rich.progress import track
 from raypipe.config.recipe import LlmJudgeConfig, ScoreSettings
 from raypipe.data.splits import dataset_names
 from raypipe.errors import InputError, RunError
-from raypipe.evaluation.metrics import require_figures
+from raypipe.evaluation.metrics import require_figures, require_verdicts
 from raypipe.evaluation.predictions import Prediction, judge_all
 from raypipe.evaluation.reading import read_predictions
 from raypipe.evaluation.report import make_report
+from raypipe.judging.base import verdict_without_judge
 from raypipe.judging.service import LlmJudge, check_judge, judge_identity
 from raypipe.runs.directory import public_values
 from raypipe.runs.labels import Label, flat_values, metric_names
@@ -27,18 +29,17 @@ _JUDGED_A_PART = 256
 
 def score_files(files: Sequence[str], settings: ScoreSettings, is_tracked: bool) -> dict[str, Any]:
     names = dataset_names(files)
-    predictions = [
-        row for file, name in zip(files, names, strict=True) for row in read_predictions(file, name)
-    ]
+    predictions = _read_all(files, names)
     if settings.llm_judge:
         check_judge(settings.llm_judge)
     tracker = Tracker(settings.tracking) if is_tracked else None
     if settings.llm_judge:
         predictions = asyncio.run(_judge(settings.llm_judge, predictions))
     elif any(each.judged is not None for each in predictions):
-        predictions = list(map(_unscored_if_unjudged, predictions))
+        predictions = list(map(_with_stored_verdict, predictions))
     try:
         require_figures(predictions)
+        require_verdicts(predictions)
     except RunError as error:
         raise error if settings.llm_judge else InputError(str(error)) from None
     report = make_report(predictions)
@@ -53,9 +54,22 @@ def score_files(files: Sequence[str], settings: ScoreSettings, is_tracked: bool)
     return report
 
 
-def _unscored_if_unjudged(each: Prediction) -> Prediction:
-    lacks_verdict = each.judged is None and not (each.error or each.unscored)
-    return replace(each, unscored="its line holds no verdict") if lacks_verdict else each
+def _read_all(files: Sequence[str], names: Sequence[str]) -> list[Prediction]:
+    """Two files about one dataset, such as those of two checkpoints, get a column each."""
+    read = {name: read_predictions(file, name) for file, name in zip(files, names, strict=True)}
+    holders = Counter(dataset for rows in read.values() for dataset in {row.dataset for row in rows})
+    return [
+        replace(row, dataset=f"{row.dataset} in {name}") if holders[row.dataset] > 1 else row
+        for name, rows in read.items()
+        for row in rows
+    ]
+
+
+def _with_stored_verdict(each: Prediction) -> Prediction:
+    verdict = verdict_without_judge(each.golden_answers, each.prediction)
+    if verdict is not None or each.judged is not None or each.error:
+        return replace(each, judged=each.judged if verdict is None else verdict)
+    return replace(each, unscored=each.unscored or "its line holds no `judged`, and others do")
 
 
 async def _judge(config: LlmJudgeConfig, predictions: list[Prediction]) -> list[Prediction]:

@@ -8,7 +8,7 @@ _DECIMALS = {"generated_tokens": 1, "tool_calls": 2}
 
 
 def shown_names(names: Container[str]) -> list[str]:
-    """Accuracy is the judged share, or without a judge the exact match, so it needs no row."""
+    """Accuracy repeats the judged share, the exact match or pass@1, so it needs no row."""
     return [name for name in LABELS if name in names and name != "accuracy"]
 
 

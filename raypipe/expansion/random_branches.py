@@ -21,7 +21,7 @@ class RandomBranches:
 
     async def _tree(self, agent: Agent, problem: Problem, seed: int) -> Tree:
         rng = random.Random(seed)
-        tree = Tree([agent.env.root(problem)])
+        tree = Tree([await agent.env.root(problem)])
         leaves = []
         for count in (1, *[self.branches] * self.rounds):
             starts = rng.choices(tree.inner_nodes(), k=count)

@@ -24,8 +24,11 @@ class Backend(Protocol):
     async def close(self) -> None: ...
 
 
+def verdict_without_judge(golds: Sequence[str], answer: str | None) -> float | None:
+    """None for a guess that is no exact match, which alone needs the judge."""
+    return 0.0 if not answer or is_idk(answer) else exact_match(answer, golds) or None
+
+
 async def judged(judge: Judge, question: str, golds: Sequence[str], answer: str | None) -> float:
-    """1 or 0. The judge is asked only about a guess that is no exact match."""
-    if not answer or is_idk(answer):
-        return 0.0
-    return exact_match(answer, golds) or float(await judge(Case(question, tuple(golds), answer)))
+    verdict = verdict_without_judge(golds, answer)
+    return float(await judge(Case(question, tuple(golds), answer or ""))) if verdict is None else verdict

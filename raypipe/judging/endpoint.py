@@ -9,7 +9,7 @@ import httpx
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
 from raypipe.config.recipe import LlmJudgeConfig
-from raypipe.errors import InputError, Unscored
+from raypipe.errors import InputError, RunError, Unscored
 from raypipe.http import retry_after
 from raypipe.judging.base import Case
 from raypipe.judging.prompt import messages, read_verdict
@@ -40,8 +40,10 @@ def route(config: LlmJudgeConfig) -> httpx.URL:
         url = httpx.URL(config.url or "")
     except httpx.InvalidURL:
         url = httpx.URL()
-    if not url.host:
+    if not url.host or (url.port or 0) > 65535:
         raise InputError("llm_judge.url is no address. Write it as http://HOST:PORT/v1.")
+    if "***" in f"{config.url}":
+        raise InputError("The secret in llm_judge.url was not stored. Give llm_judge.url again.")
     return url.copy_with(path=url.path.rstrip("/").removesuffix(_ROUTE) + _ROUTE)
 
 
@@ -99,12 +101,13 @@ class EndpointJudge:
             raise Unscored(f"the judge refused the request with {status} ({said})")
         pause = retry_after(response.headers)
         if pause > self._config.give_up_s:
-            raise Unscored(f"the judge answered {status}, and asks for a pause beyond llm_judge.give_up_s")
+            raise RunError(f"The judge answered {status}, and asks for a pause beyond llm_judge.give_up_s.")
         self._not_before = max(self._not_before, time.monotonic() + pause)
         raise _Passing(f"the judge answered {status}")
 
     def _shown(self, text: str) -> str:
         """A server may repeat the key in its complaint."""
+        text = text.replace("\\/", "/")
         hidden = text.replace(self._key, "***") if self._key else text
         return " ".join(redact(hidden[: 10 * _SHOWN_CHARACTERS]).split())[:_SHOWN_CHARACTERS]
 

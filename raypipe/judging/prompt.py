@@ -37,11 +37,13 @@ def messages(case: Case) -> list[dict[str, str]]:
 
 
 def read_verdict(reply: str) -> bool | None:
-    """None unless the reply opens with a label that is a sentence of its own."""
+    """None unless the reply opens with a label that is a sentence of its own, and is not taken back."""
     reply = _THOUGHT.sub("", reply)
     tagged = _TAGGED.search(reply)
     verdict = _VERDICT.match(tagged[1] if tagged else reply)
-    return None if verdict is None else verdict[1].lower() == "correct"
+    if verdict is None or (verdict[1].lower() == "correct" and "incorrect" in verdict.string.lower()):
+        return None
+    return verdict[1].lower() == "correct"
 
 
 def _quoted(case: Case) -> str:

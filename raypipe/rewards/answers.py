@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from raypipe.config.recipe import RewardConfig
+from raypipe.config.recipe import SearchRewardConfig
 from raypipe.data.problem import Problem
 from raypipe.judging.base import Judge, judged
 from raypipe.rewards.base import Score
@@ -20,7 +20,7 @@ def correctness(well_formed: float, score: float) -> float:
 
 @dataclass(frozen=True)
 class AnswerReward:
-    config: RewardConfig
+    config: SearchRewardConfig
     judge: Judge | None = None
 
     async def score(self, problem: Problem, path: list[Node]) -> Score:

@@ -14,8 +14,14 @@ def batch_metrics(groups: Sequence[Group], version: int) -> dict[str, float]:
     for leaf in leaves:
         for name, value in {"mean": leaf.reward or 0.0, **(leaf.reward_parts or {})}.items():
             rewards[name].append(value)
+    searches = [search for group in groups if (search := group.trees[0].nodes[0].info.get("search"))]
     staleness = [version - group.oldest_version() for group in groups]
     return {f"reward/{name}": fmean(values) for name, values in rewards.items()} | {
+        **{
+            f"search/{name}": fmean(each[name] for each in searches)
+            for search in searches[:1]
+            for name in search
+        },
         "rollout/groups": len(groups),
         "rollout/paths": len(leaves),
         **{f"rollout/{name}": count for name, count in cost_of(nodes).items()},

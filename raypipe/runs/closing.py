@@ -11,6 +11,7 @@ from raypipe.evaluation.metrics import LABELS
 
 _GRPO = "expansion.kind=chains expansion.chains=6 advantage=group"
 _OWN_FILES = "data.train=train.jsonl data.test=test.jsonl data.corpus=corpus.jsonl"
+_OWN_PROBLEMS = "data.train=train.jsonl data.test=test.jsonl data.validation=null"
 
 
 def closing_words(summary: dict[str, Any], recipe: Recipe, source: str) -> str:
@@ -21,7 +22,8 @@ def closing_words(summary: dict[str, Any], recipe: Recipe, source: str) -> str:
     if len(history) > 1:
         first, last = history[0], history[-1]
         lines.append(f"On {last['n']} held-out {split} questions, from step 0 to step {last['step']}:")
-        shown = ["em", "f1", "judged", *(("precision", "reliability") if recipe.env.abstain else ())]
+        shown = ["pass_at_1", "em", "f1", "judged"]
+        shown += ["precision", "reliability"] if getattr(recipe.env, "abstain", False) else []
         lines += [_change(metric, first, last) for metric in shown if metric in first and metric in last]
     control = "expansion.kind=random advantage=tree+group" if recipe.expansion.kind == "chains" else _GRPO
     uri = summary["mlflow"]["uri"]
@@ -29,6 +31,9 @@ def closing_words(summary: dict[str, Any], recipe: Recipe, source: str) -> str:
         uri if uri.startswith("http") else f"{_program('mlflow')} ui --backend-store-uri {shlex.quote(uri)}"
     )
     own_files = f"{_OWN_FILES} data.validation=null" if recipe.data.validation else _OWN_FILES
+    if recipe.is_code:
+        own_files = _OWN_PROBLEMS
+        control = "expansion.kind=thompson advantage=tree" if recipe.expansion.kind == "chains" else _GRPO
     lines += [
         f"Trees, predictions and checkpoints are in {summary['dir']}",
         "",

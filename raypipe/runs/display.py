@@ -2,14 +2,15 @@
 
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import IO, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
-from raypipe.evaluation.metrics import LABELS
+from raypipe.evaluation.metrics import CODE_LABELS, LABELS
 
 _RECENT_STEPS = 20
 
@@ -21,6 +22,17 @@ def bottleneck(metrics: Mapping[str, float]) -> str:
     if metrics["time/evaluating_s"] > 0.5 * metrics["time/wait_s"]:
         return "evaluation"
     return max(("generation", "tools", "judging"), key=lambda stage: metrics[f"time/{stage}_s"])
+
+
+@contextmanager
+def counting(what: str, total: int) -> Iterator[Callable[[], None]]:
+    """A bar on standard error, and the function that moves it on by one."""
+    console = Console(stderr=True)
+    with Progress(
+        console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    ) as progress:
+        task = progress.add_task(what, total=total)
+        yield lambda: progress.advance(task)
 
 
 class Display:
@@ -81,10 +93,11 @@ class Display:
 
     def evaluation(self, split: str, step: int, figures: Mapping[str, float]) -> None:
         names = [
+            *CODE_LABELS,
             "em",
             "f1",
             "judged",
-            *(("precision", "idk_rate") if figures["idk_rate"] else ()),
+            *("precision", "idk_rate") * bool(figures.get("idk_rate")),
             "well_formed",
         ]
         shown = "  ".join(f"{LABELS[name]} {figures[name]:.3f}" for name in names if name in figures)

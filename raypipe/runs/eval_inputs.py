@@ -9,22 +9,35 @@ from typing import TYPE_CHECKING, Any
 from raypipe import fingerprints
 from raypipe.config.loading import make_recipe, merge, read_recipe
 from raypipe.config.recipe import Recipe
+from raypipe.data.code.files import holds_code
 from raypipe.data.problem import Problem
-from raypipe.data.splits import at_most, read_questions
-from raypipe.data.world import generate_world
+from raypipe.data.splits import at_most, generated_splits, read_questions
 from raypipe.errors import InputError
 from raypipe.hub import fetch_model
 from raypipe.judging.service import judge_identity
 from raypipe.runs.directory import RunDirectory
 from raypipe.runs.inputs import Inputs, check_corpus, check_models, portable
 from raypipe.runs.stored import StoredRun, names_in
-from raypipe.runs.submitted import check_lasting, on_any_node
+from raypipe.runs.submitted import check_lasting
 from raypipe.secrets import redact
 from raypipe.storage import Folder
 
 if TYPE_CHECKING:
     from raypipe.runs.checkpoints import Checkpoint
 
+# These say which run the weights are from, so that `compare` can tell it from others.
+_TRAINING = (
+    "run",
+    "model",
+    "expansion",
+    "reward",
+    "boundary",
+    "advantage",
+    "flow",
+    "learner",
+    "loss",
+    "warm_start",
+)
 _CHECKPOINT = re.compile(r"(.*)/checkpoints/step-\d+(\?.*)?")
 
 
@@ -57,8 +70,7 @@ def load_eval_inputs(request: EvalRequest, is_local: bool) -> EvalInputs:
     identity = _identity(recipe, checkpoint, problems)
     # The same command finds the same folder, and so goes on where it stopped.
     directory = RunDirectory(recipe.run.dir or f"evals/{recipe.run.name}-{identity[:8]}")
-    corpus = on_any_node(recipe.data.corpus or directory.world_corpus)
-    inputs = Inputs(portable(recipe, directory), directory, [], {"test": problems}, [], corpus)
+    inputs = Inputs(portable(recipe, directory), directory, [], {"test": problems}, [])
     return EvalInputs(inputs, checkpoint, identity, _earlier(directory.folder.location, identity))
 
 
@@ -79,12 +91,14 @@ def _find_weights(model: str) -> tuple[StoredRun | None, "Checkpoint | None"]:
 def _recipe(request: EvalRequest, run: StoredRun | None) -> Recipe:
     values: dict[str, Any] = read_recipe(request.recipe) if request.recipe else run.values if run else {}
     if run:
-        values = values | {"model": run.values["model"]}
+        values = values | {section: run.values.get(section) for section in _TRAINING}
         if not request.recipe and "***" in (run.recipe.tracking.uri or ""):
             values = merge(values, {"tracking": {"uri": None}})  # Its password was not stored.
     else:
         name = PurePosixPath(request.model).name or "model"
         values = merge(values, {"model": {"name": request.model, "lora": None}, "run": {"name": name}})
+    if not (run or request.recipe) and request.data and holds_code(request.data[0]):
+        values |= {"env": {"kind": "code"}, "reward": {"kind": "tests"}}
     data = {"test": list(request.data), "corpus": request.corpus}
     given = {"data": {key: value for key, value in data.items() if value}, "run": {"dir": request.out}}
     if not (run or request.recipe or request.data):
@@ -94,15 +108,15 @@ def _recipe(request: EvalRequest, run: StoredRun | None) -> Recipe:
 
 def _problems(recipe: Recipe, limit: int | None) -> list[Problem]:
     data = recipe.data
-    world = None if data.train else data.world
+    generated = generated_splits(data)
     if data.corpus:
         check_corpus(data.corpus)
-    elif world is None:
+    elif not (generated or recipe.is_code):
         raise InputError("The agent needs passages to search. Give --corpus, or a --recipe that names them.")
     if data.test:
-        problems = read_questions(data.test)
-    elif world:
-        problems = generate_world(world).splits["test"]
+        problems = read_questions(data.test, "test", recipe.is_code)
+    elif generated:
+        problems = generated["test"]
     else:
         raise InputError("The recipe has no data.test. Name the questions with --data.")
     names = dict.fromkeys(each.dataset for each in problems)
@@ -117,6 +131,8 @@ def _identity(recipe: Recipe, checkpoint: "Checkpoint | None", problems: list[Pr
             checkpoint and checkpoint.checksums,
             recipe.model.model_dump(include={"lora", "precision"}),
             recipe.env.model_dump(),
+            recipe.is_code and recipe.eval.model_dump(include={"samples", "temperature", "repairs"}),
+            recipe.is_code and recipe.sandbox.model_dump(include={"cpu_s", "memory_mb", "file_mb"}),
             recipe.retriever.model_dump(include={"kind", "top_k", "encoder"}),
             fingerprints.of_files([data.corpus]) if data.corpus else data.world and data.world.model_dump(),
             fingerprints.of_problems(problems),

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from raypipe import fingerprints
-from raypipe.config.recipe import DenseConfig, Recipe
+from raypipe.config.recipe import DenseConfig, LearnedRewardConfig, Recipe
 from raypipe.data.files import read_corpus, write_dataset
 from raypipe.data.problem import Problem
 from raypipe.data.splits import at_most, load_splits
@@ -16,9 +16,11 @@ from raypipe.flow.stage import Stage
 from raypipe.hub import fetch_config, fetch_model
 from raypipe.judging.service import check_judge, judge_identity
 from raypipe.retrieval.index import describe_index
+from raypipe.reward_model.manifest import check_reward_model
 from raypipe.runs.directory import RunDirectory, new_location
 from raypipe.runs.layout import check_installed, lay_out, this_machine
 from raypipe.runs.submitted import check_lasting, on_any_node
+from raypipe.sandbox.choice import check_sandbox
 from raypipe.storage import expand
 
 _CORPUS_ROWS_CHECKED = 100_000  # The rest are checked as the index is built.
@@ -31,7 +33,10 @@ class Inputs:
     train: list[Problem]
     held_out: dict[str, list[Problem]]  # the splits to evaluate on
     scripts: list[Script]
-    corpus: str
+
+    @property
+    def corpus(self) -> str:
+        return on_any_node(self.recipe.data.corpus or self.directory.world_corpus)
 
     def create_directory(self) -> None:
         from raypipe.text import Codec
@@ -46,17 +51,19 @@ class Inputs:
         """What two runs must share for their figures to be comparable."""
         splits = {"train": self.train, **self.held_out}
         found = {split: fingerprints.of_problems(problems) for split, problems in splits.items() if problems}
+        if self.recipe.is_code:
+            return found
         found["index"] = describe_index(self.corpus, self.recipe.retriever)[0]
         return found | ({"judge": judge_identity(self.recipe.llm_judge)} if self.recipe.llm_judge else {})
 
 
 def load_data(recipe: Recipe) -> tuple[dict[str, list[Problem]], list[Script]]:
-    splits = load_splits(recipe.data)
+    splits = load_splits(recipe.data, recipe.is_code)
     if not splits["train"]:
         raise InputError("Set data.train and data.corpus, or data.world for the sample world.")
     if recipe.data.corpus:
         check_corpus(recipe.data.corpus)
-    elif recipe.data.train:
+    elif recipe.data.train and not recipe.is_code:
         raise InputError("data.train needs a corpus to search. Set data.corpus too.")
     if Stage.of(recipe) and not splits["validation"]:
         raise InputError(
@@ -76,19 +83,22 @@ def load_inputs(recipe: Recipe, is_local: bool) -> Inputs:
     directory = RunDirectory(new_location(recipe.run))
     splits, scripts = load_data(recipe)
     check_models(recipe, is_local, trains=True)
-    corpus = on_any_node(recipe.data.corpus or directory.world_corpus)
     held_out: dict[str, list[Problem]] = {
         split: at_most(splits[split], recipe.eval.most(split))
         for split in recipe.eval.splits
         if splits[split]
     }
-    return Inputs(portable(recipe, directory), directory, splits["train"], held_out, scripts, corpus)
+    return Inputs(portable(recipe, directory), directory, splits["train"], held_out, scripts)
 
 
 def check_models(recipe: Recipe, is_local: bool, trains: bool) -> None:
     fetch_config(recipe.model.name)
     if recipe.llm_judge:
         check_judge(recipe.llm_judge)
+    if recipe.is_code:
+        check_sandbox(recipe.sandbox)
+    if isinstance(recipe.reward, LearnedRewardConfig) and trains:
+        check_reward_model(recipe.reward)
 
     from raypipe.models import check_model
 
@@ -107,7 +117,9 @@ def portable(recipe: Recipe, directory: RunDirectory) -> Recipe:
     if recipe.warm_start and recipe.warm_start.file:
         values["warm_start"]["file"] = on_any_node(recipe.warm_start.file)
     values["model"]["name"] = _fetched(recipe.model.name)
-    if isinstance(recipe.retriever, DenseConfig):
+    if isinstance(recipe.reward, LearnedRewardConfig):
+        values["reward"]["model"] = on_any_node(recipe.reward.model)
+    if isinstance(recipe.retriever, DenseConfig) and not recipe.is_code:
         values["retriever"]["encoder"] = _fetched(recipe.retriever.encoder)
     if recipe.llm_judge and not recipe.llm_judge.url:
         values["llm_judge"]["model"] = _fetched(recipe.llm_judge.model)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from raypipe.config.recipe import DenseConfig, GeneratorConfig, LlmJudgeConfig, Recipe
+from raypipe.config.recipe import DenseConfig, GeneratorConfig, LearnedRewardConfig, LlmJudgeConfig, Recipe
 from raypipe.errors import InputError
 
 # A head that offers this resource says that each role has nodes of its own, which offer raypipe_ROLE.
@@ -42,8 +42,8 @@ class Layout:
     is_local: bool  # Only the driver can tell.
     generator: Role
     learner: Role
-    retriever: Role
-    llm_judge: Role | None
+    retriever: Role | None
+    scorer: Role | None  # the LLM judge, or the reward model
 
 
 def lay_out(recipe: Recipe, resources: Mapping[str, float], can_grow: bool, trains: bool = True) -> Layout:
@@ -52,15 +52,19 @@ def lay_out(recipe: Recipe, resources: Mapping[str, float], can_grow: bool, trai
     recipe = _with_devices(recipe, "cuda" if gpus else "cpu")
     generator, learners, judge = recipe.generator, recipe.learner.workers * trains, recipe.llm_judge
     on_gpu = recipe.model.device == "cuda"
-    judge_on_gpu = judge is not None and not judge.url and judge.device == "cuda"
+    learned = recipe.reward if isinstance(recipe.reward, LearnedRewardConfig) and trains else None
+    scorer = learned or (judge if judge and not judge.url else None)
+    judge_on_gpu = scorer is not None and scorer.device == "cuda"
 
-    retriever_gpus = recipe.retriever.gpus if isinstance(recipe.retriever, DenseConfig) else 0
+    is_dense = isinstance(recipe.retriever, DenseConfig) and not recipe.is_code
+    retriever_gpus = getattr(recipe.retriever, "gpus", 0) * is_dense
     room = math.inf if can_grow else gpus - retriever_gpus
     if room < 0:
         raise InputError(f"retriever.gpus is {retriever_gpus}, but there are {gpus} GPUs. Lower it.")
     room = min(room, recipe.cluster.gpus or math.inf)
     if judge_on_gpu and not on_gpu and room < 1:
-        raise InputError("llm_judge.device is cuda, but no GPU is left for it. Set it to cpu.")
+        section = "reward" if learned else "llm_judge"
+        raise InputError(f"{section}.device is cuda, but no GPU is left for it. Set it to cpu.")
     share = _gpu_share(generator, learners, judge_on_gpu, room) if on_gpu else 0
     if 0 < share < 1:
         # vLLM measures what is free on the whole GPU, so beside another role its cache is sized in tokens.
@@ -75,16 +79,19 @@ def lay_out(recipe: Recipe, resources: Mapping[str, float], can_grow: bool, trai
     cpus = 1 if ROLE_NODES in resources else fitting
     served_cpus = cpus if can_grow else 0
     judge_role = Role("LLM judge", 1, 1, 0, 0) if judge else None
-    if judge and not judge.url:
-        judge_gpus = judge_on_gpu * (share or 1)
-        judge_role = Role("LLM judge", 1, 1, served_cpus, judge_gpus, nodes("generator"), int(trains))
+    if scorer:
+        name, judge_gpus = "reward model" if learned else "LLM judge", judge_on_gpu * (share or 1)
+        judge_role = Role(name, 1, 1, served_cpus, judge_gpus, nodes("generator"), int(trains))
+    retriever = Role(
+        "retriever", 1, recipe.retriever.max_workers, served_cpus, retriever_gpus, nodes("retriever")
+    )
     most, each = generator.max_workers or generator.workers, share * generator.tensor_parallel
     return Layout(
         recipe,
         not can_grow,
         Role("generator", generator.workers, most, cpus, each, nodes("generator"), int(trains)),
         Role("learner", learners, learners, cpus, share, nodes("learner")),
-        Role("retriever", 1, recipe.retriever.max_workers, served_cpus, retriever_gpus, nodes("retriever")),
+        None if recipe.is_code else retriever,
         judge_role,
     )
 
@@ -100,11 +107,13 @@ def _with_devices(recipe: Recipe, default: str) -> Recipe:
     engine = _engine(generator.engine, device, generator.tensor_parallel)
     if engine == "torch" and generator.tensor_parallel > 1:
         raise InputError("generator.tensor_parallel above 1 needs generator.engine=vllm.")
-    settled = {
+    settled: dict[str, object] = {
         "model": recipe.model.model_copy(update={"device": device}),
         "generator": generator.model_copy(update={"engine": engine}),
         "llm_judge": recipe.llm_judge and settle_judge(recipe.llm_judge, device),
     }
+    if isinstance(recipe.reward, LearnedRewardConfig) and recipe.reward.device == "auto":
+        settled["reward"] = recipe.reward.model_copy(update={"device": device})
     return recipe.model_copy(update=settled)
 
 

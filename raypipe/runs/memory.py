@@ -68,11 +68,17 @@ def judge_memory(config: LlmJudgeConfig, model: ModelSize | None) -> Memory:
     return _on_device(config.device, (model.parameters + cache) * model.bytes_a_number)
 
 
+def reward_model_memory(device: str, model: ModelSize) -> Memory:
+    return _on_device(device, 4 * model.parameters)
+
+
 def driver_memory(recipe: Recipe, model: ModelSize) -> Memory:
     """With the light actors beside it, and the object store's weights and groups."""
     light = 8 + recipe.tools.workers + recipe.judges.workers
     stored = _PUBLISHED_VERSIONS * model.trained * model.bytes_a_number + recipe.flow.max_queue_bytes
-    return Memory(_PROCESS + light * _LIGHT_PROCESS + stored)
+    sandbox = recipe.sandbox
+    programs = recipe.tools.workers * sandbox.slots if recipe.is_code and sandbox.kind != "fusion" else 0
+    return Memory(_PROCESS + light * _LIGHT_PROCESS + stored + programs * (sandbox.memory_mb << 20))
 
 
 def _on_device(device: str, held: float, beside: float = 0) -> Memory:

@@ -7,19 +7,21 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from raypipe.config.recipe import DenseConfig, ModelConfig, Recipe
+from raypipe.config.recipe import DenseConfig, LearnedRewardConfig, ModelConfig, Recipe
 from raypipe.data.files import read_corpus
 from raypipe.data.world import generate_world
 from raypipe.errors import InputError
 from raypipe.hub import fetch_config
 from raypipe.judging.service import check_judge
 from raypipe.models import check_model, load_outline, pick_dtype
+from raypipe.reward_model.manifest import check_reward_model
 from raypipe.runs import memory
 from raypipe.runs.directory import new_location
 from raypipe.runs.inputs import load_data
 from raypipe.runs.layout import Layout, Role, lay_out, this_machine
 from raypipe.runs.submitted import check_lasting
 from raypipe.runs.tracking import check_store
+from raypipe.sandbox.choice import check_sandbox
 from raypipe.secrets import redact
 from raypipe.storage import Folder, text_bytes
 
@@ -45,6 +47,10 @@ def make_plan(recipe: Recipe) -> dict[str, Any]:
     recipe = layout.recipe
     model, corpus = check("model", _model), check("data", _data)
     judge = check("judge", _judge) if recipe.llm_judge else None
+    if isinstance(recipe.reward, LearnedRewardConfig):
+        judge = check("reward", _reward_model)
+    if recipe.is_code:
+        check("sandbox", lambda recipe: (check_sandbox(recipe.sandbox), None))
     check("storage", _storage)
     check("mlflow", lambda recipe: (check_store(recipe.tracking), None))
     return {
@@ -68,7 +74,7 @@ def _roles(
         (layout.generator, memory.generator_memory(recipe, model) if model else None),
         (layout.learner, memory.learner_memory(recipe, model) if model else None),
         (layout.retriever, memory.retriever_memory(recipe, *corpus) if corpus else None),
-        *([(layout.llm_judge, judge)] if layout.llm_judge else []),
+        (layout.scorer, judge),
         (driver, memory.driver_memory(recipe, model) if model else None),
     ]
     return [
@@ -82,6 +88,7 @@ def _roles(
             "gpu_memory_gb": need and round(need.each_gpu / 1e9, 1),
         }
         for role, need in needs
+        if role
     ]
 
 
@@ -101,6 +108,13 @@ def _judge(recipe: Recipe) -> tuple[str, memory.Memory]:
     return f"{config.model}: {size.parameters:,} parameters", memory.judge_memory(config, size)
 
 
+def _reward_model(recipe: Recipe) -> tuple[str, memory.Memory]:
+    config = recipe.reward
+    assert isinstance(config, LearnedRewardConfig)
+    pearson, size = check_reward_model(config), _size(ModelConfig(name=config.model))
+    return f"{config.model}: Pearson {pearson:.3f}", memory.reward_model_memory(config.device, size)
+
+
 def _size(config: ModelConfig) -> memory.ModelSize:
     outline = load_outline(config)
     is_rented = config.device == "cuda" and config.precision == "auto"
@@ -109,8 +123,11 @@ def _size(config: ModelConfig) -> memory.ModelSize:
     return memory.ModelSize(outline.config, whole, trained, dtype.itemsize)
 
 
-def _data(recipe: Recipe) -> tuple[str, tuple[int, int, int]]:
+def _data(recipe: Recipe) -> tuple[str, tuple[int, int, int] | None]:
     splits, _ = load_data(recipe)
+    counts = ", ".join(f"{len(problems):,} {split}" for split, problems in splits.items())
+    if recipe.is_code:
+        return f"{counts} problems", None
     if recipe.data.corpus:
         sample = list(itertools.islice(read_corpus(recipe.data.corpus), _SAMPLED_PASSAGES))
     else:
@@ -124,7 +141,6 @@ def _data(recipe: Recipe) -> tuple[str, tuple[int, int, int]]:
     width = 0
     if isinstance(recipe.retriever, DenseConfig):
         width = AutoConfig.from_pretrained(fetch_config(recipe.retriever.encoder)).hidden_size
-    counts = ", ".join(f"{len(problems):,} {split}" for split, problems in splits.items())
     return f"{counts} questions; about {passages:,} passages", (size, passages, width)
 
 

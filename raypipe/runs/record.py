@@ -14,7 +14,7 @@ from raypipe.runs.labels import label_run, metric_names
 from raypipe.runs.tracking import Tracker
 from raypipe.secrets import redact
 
-_GAINS = ("em", "f1", "judged", "precision", "reliability")
+_GAINS = ("pass_at_1", "em", "f1", "judged", "precision", "reliability")
 
 
 class RunRecord:

@@ -15,8 +15,9 @@ from raypipe.config.loading import load_recipe
 from raypipe.data.records import to_json_lines
 from raypipe.errors import InputError, RunError
 from raypipe.evaluation.comparison import compare_runs
+from raypipe.method import method_name
 from raypipe.runs.checkpoints import list_checkpoints
-from raypipe.runs.eval_inputs import EvalRequest
+from raypipe.runs.eval_inputs import EvalRequest, load_eval_inputs
 from raypipe.storage import Folder
 from raypipe.tree_arrow import from_table
 from tests.actors.test_pipeline import assert_nothing_is_left, lines, mlflow_run
@@ -115,6 +116,17 @@ def test_an_evaluation_stops_when_the_judge_is_down_and_goes_on_where_it_was(run
     with pytest.raises(InputError, match="holds no evaluation of these"):
         run_evaluation(EvalRequest(str(run.dir), files[:1], out=f"{tmp_path}/out"))
     assert_nothing_is_left()
+
+
+def test_another_recipes_agent_settings_do_not_change_which_run_it_is(run):
+    recipe = load_eval_inputs(
+        EvalRequest(str(run.dir), recipe="bapo-world-grpo", overrides=["reward.metric=f1"]), True
+    ).inputs.recipe
+    assert (method_name(recipe), recipe.run.name, recipe.env.max_action_tokens) == (
+        "Tree-BAPO",
+        "bapo-world-tree",
+        28,
+    )
 
 
 def test_a_plain_model_is_evaluated_with_a_local_judge(run, tmp_path, model_folder):

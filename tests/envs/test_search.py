@@ -51,7 +51,7 @@ def test_an_episode_is_one_continuing_message(codec):
 
 def test_a_datasets_own_prompt_is_used_as_it_is(codec):
     problem = replace(PROBLEM, prompt=({"role": "system", "content": "A"}, {"role": "user", "content": "B"}))
-    root = scripted_agent(codec, [])[0].env.root(problem)
+    root = asyncio.run(scripted_agent(codec, [])[0].env.root(problem))
     assert (
         codec.decode(root.observation_ids)
         == "<|start|>system\nA<|eos|><|start|>user\nB<|eos|><|start|>assistant\n"
@@ -123,7 +123,11 @@ def test_a_huge_observation_is_cut_inside_its_tags_and_the_reason_is_kept(codec)
 
 def test_a_prompt_is_never_cut(codec):
     with pytest.raises(UnfitProblem, match="max_context_tokens"):
-        scripted_agent(codec, [], max_context_tokens=256)[0].env.root(replace(PROBLEM, question="zq " * 999))
+        asyncio.run(
+            episode(
+                scripted_agent(codec, [], max_context_tokens=256)[0], replace(PROBLEM, question="zq " * 999)
+            )
+        )
 
 
 def test_questions_and_passages_stay_text(codec):

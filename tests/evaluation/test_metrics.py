@@ -46,3 +46,8 @@ def test_validation_counts_malformed_answers_and_pays_no_bonus():
     """It is told apart by its split, and not by a word in a path, as in the authors' code."""
     answers = [{"f1": 0.5, "well_formed": 1}, {"f1": 1, "well_formed": 0}, {"idk": 1, "well_formed": 1}]
     assert mean_correctness([replace(BLANK, **each) for each in answers], "f1") == pytest.approx(-0.5 / 3)
+
+
+def test_an_outage_of_the_judge_cannot_set_a_best_validation():
+    answers = [{"judged": 1, "well_formed": 1}, {"unscored": "down", "well_formed": 1}, {"unscored": "down"}]
+    assert mean_correctness([replace(BLANK, **each) for each in answers], "judged") == 0

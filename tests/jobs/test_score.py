@@ -131,3 +131,35 @@ def test_bad_input_is_explained(tmp_path, row, setting, message):
     (tmp_path / "p").write_bytes(to_json_lines([row]))
     result = run("p", *setting)
     assert (result.exit_code, message in result.stderr, "hunter2" in result.output) == (2, True, False)
+
+
+def test_a_dead_judge_gives_an_error_and_not_a_perfect_score():
+    with judge_server(lambda _: (400, {}, "no such model")) as server:
+        result = run(write(["Paris", "Rome"]), "llm_judge.model=m", f"llm_judge.url={server.url}")
+    assert (result.exit_code, result.stdout, "no such model" in result.stderr) == (1, "", True)
+
+
+def test_two_files_about_one_dataset_are_not_pooled(tmp_path):
+    for name in ("qwen2.5-3b", "qwen2.5-7b"):
+        (tmp_path / f"{name}.jsonl").write_text('{"dataset": "nq", "prediction": "a", "answer": "a"}')
+    assert list(score("qwen2.5-3b.jsonl", "qwen2.5-7b.jsonl")["datasets"]) == [
+        "nq in qwen2.5-3b",
+        "nq in qwen2.5-7b",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "accuracy"),
+    [
+        ({"prediction": 1969.0, "answer": 1969}, 1),
+        ({"prediction": 1969.5, "answer": 1969}, 0),
+        ({"prediction": "Lutetia", "answer": "['Paris', 'Lutetia']"}, 1),
+        ({"prediction": "Lutetia", "answer": "['Paris' 'Lutetia']"}, 1),
+        ({"prediction": "b", "answer": "b", "error": False}, 1),
+        ({"prediction": "I don't know", "answer": "b", "judged": 1}, 0),
+    ],
+)
+def test_rows_as_other_tools_write_them(tmp_path, row, accuracy):
+    (tmp_path / "p").write_bytes(to_json_lines([row, {"answer": "b", "error": "timeout"}]))
+    report = score("p")
+    assert (report["accuracy"], report["causes"]) == (accuracy, {"timeout": 1})

@@ -14,7 +14,7 @@ from raypipe.judging.base import Case
 from raypipe.judging.service import LlmJudge
 from tests.judge_server import completion, judge_server
 
-KEY = "sk-not-for-logs"
+KEY = "sk-not/for-logs"
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +81,11 @@ def test_retry_after_holds_back_every_request():
         assert ask(server, "a", "b", concurrency=1) == [True, True]
     refused, *later = server.requests
     assert [each.at - refused.at >= 0.4 for each in later] == [True, True]
+
+
+def test_a_pause_longer_than_the_judges_patience_ends_the_job():
+    with judge_server(lambda _: (429, {"Retry-After": "3600"}, {})) as server:
+        assert list(map(type, ask(server, "a"))) == [RunError]
 
 
 def test_retry_after_may_be_a_date_or_nonsense():

@@ -16,6 +16,7 @@ from raypipe.judging.prompt import messages, read_verdict
         ("Incorrect, I first thought. <judgment>Correct</judgment>", True),
         ("That isn't correct", None),
         ("Correct answer: Paris", None),
+        ("Correct. No wait, Incorrect.", None),
         ("Correct or Incorrect", None),
         ("<think>Correct.", None),
     ],

@@ -1,0 +1,45 @@
+"""The learned reward model, on Ray Serve."""
+
+import asyncio
+import os
+from typing import Any
+
+from ray import serve
+from ray.exceptions import RayActorError
+
+from actors.placement import threads_here
+from actors.serving import Application, settle_in
+from actors.waiting import within
+from raypipe.config.recipe import LearnedRewardConfig
+from raypipe.errors import Unscored
+from raypipe.runs.layout import Layout, Role
+
+_BATCH = 64
+
+
+class RewardReplica:
+    def __init__(self, config: LearnedRewardConfig, role: Role, events: Any) -> None:
+        settle_in(role, events)
+        os.environ["OMP_NUM_THREADS"] = str(threads_here(role))  # Before torch is imported.
+        from raypipe.reward_model.model import RewardModel
+
+        self._model = RewardModel(config.model, config.device)
+
+    @serve.batch(max_batch_size=_BATCH, batch_wait_timeout_s=0.005)
+    async def estimate(self, pairs: list[tuple[str, str]]) -> list[float]:
+        return await asyncio.to_thread(
+            lambda: self._model.estimate([self._model.encode(*pair) for pair in pairs])
+        )
+
+
+def reward_application(name: str, layout: Layout, events: Any) -> Application:
+    assert layout.scorer
+    arguments = (layout.recipe.reward, layout.scorer, events)
+    return Application(name, layout.scorer, RewardReplica, arguments, {"max_ongoing_requests": 4 * _BATCH})
+
+
+async def ask_reward_model(handle: Any, seconds: float, question: str, program: str) -> float:
+    try:
+        return await within(seconds, "the reward model", handle.estimate.remote((question, program)))
+    except RayActorError:
+        raise Unscored("the reward model's replica died") from None

@@ -1,0 +1,17 @@
+# TGPR on MBPP's official splits, with a small model. Put mbpp.jsonl in data/ first.
+extends: tgpr-functions
+run:
+  steps: 16
+data:
+  functions: null
+  train: data/mbpp.jsonl
+  validation: data/mbpp.jsonl
+  test: data/mbpp.jsonl
+env:
+  max_action_tokens: 128
+  max_context_tokens: 1024
+expansion:
+  budget: 2
+learner:
+  lr: 1e-5
+warm_start: null

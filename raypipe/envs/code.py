@@ -1,0 +1,97 @@
+"""The code environment: write or repair a program, in one action. A repair is a new prompt."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from raypipe.config.recipe import CodeEnvConfig
+from raypipe.data.problem import CodeTask, Problem
+from raypipe.envs.base import Outcome
+from raypipe.errors import UnfitProblem
+from raypipe.grading.grader import Grade, Verdict
+from raypipe.programs import code_in, fenced, parse
+from raypipe.rewards.codebleu import codebleu
+from raypipe.shared_calls import SharedCalls
+from raypipe.tree import Node
+
+if TYPE_CHECKING:
+    from raypipe.text import Codec
+
+_FENCE = "```"
+_WRITE, _REPAIR = "Write the program in Python.", "Write the corrected program."
+_THINK = " Reason first, and end with the whole program in a ```python block."
+
+
+class CodeEnv:
+    def __init__(self, config: CodeEnvConfig, codec: "Codec", grade: Grade) -> None:
+        self.stop: tuple[str, ...] = () if config.think else (_FENCE,)
+        self.max_action_tokens = config.max_action_tokens
+        self.config, self.codec = config, codec
+        # Siblings often write the same.
+        self._grade = SharedCalls[tuple[CodeTask, str], Verdict](self._call, remembers=False)
+        self._tool = grade
+
+    async def root(self, problem: Problem) -> Node:
+        task = problem.task
+        if not task.size:
+            raise UnfitProblem("it has no tests")
+        return self.prompt(problem, None if task.buggy is None else await self.try_out(task, task.buggy))
+
+    def prompt(self, problem: Problem, parent: Mapping[str, Any] | None) -> Node:
+        """To repair a program that was tried out, or with none to start from scratch."""
+        parts = [self.config.instructions, problem.question]
+        if parent:
+            parts += [f"This program is wrong:\n{fenced(parent['code'])}", parent["feedback"]]
+        parts.append((_REPAIR if parent else _WRITE) + _THINK * self.config.think)
+        ids = self.codec.encode_chat([{"role": "user", "content": "\n\n".join(filter(None, parts))}])
+        ids += [] if self.config.think else self.codec.encode(f"{_FENCE}python\n")
+        if len(ids) + self.max_action_tokens > self.config.max_context_tokens:
+            raise UnfitProblem("its prompt leaves no room for an action within env.max_context_tokens")
+        return Node(
+            observation_ids=ids, info={"question": problem.question, "parent": parent and dict(parent)}
+        )
+
+    async def step(self, problem: Problem, path: list[Node], action_ids: list[int]) -> Outcome:
+        reply = self.codec.decode(action_ids[:-1] if action_ids[-1] in self.codec.eos_ids else action_ids)
+        code = code_in(reply) if self.config.think else reply.partition(_FENCE)[0]
+        return Outcome(await self.try_out(problem.task, code), done=True)
+
+    def write(self, program: str) -> list[int]:
+        """The action that gives this program."""
+        if self.config.think:
+            return [*self.codec.encode(fenced(program)), self.codec.tokenizer.eos_token_id]
+        return self.codec.encode(f"{program.rstrip()}\n{_FENCE}")
+
+    async def try_out(self, task: CodeTask, code: str) -> dict[str, Any]:
+        code = code.rstrip()
+        verdict, tree = await self._grade((task, code)), parse(task.whole(code))
+        trial = {
+            "code": code,
+            "well_formed": bool(tree and tree.body),
+            "tests_passed": verdict.share,
+            "solved": verdict.share == 1,
+            "shown_passed": not any(verdict.failures[: task.shown]),
+            "feedback": self._feedback(task, verdict),
+        }
+        if task.reference:
+            trial["codebleu"] = await asyncio.to_thread(codebleu, task.whole(code), task.reference)
+        return trial
+
+    async def _call(self, job: tuple[CodeTask, str]) -> Verdict:
+        return await self._tool(*job)
+
+    def _feedback(self, task: CodeTask, verdict: Verdict) -> str:
+        for number, failure in enumerate(verdict.failures[: task.shown]):
+            if failure:
+                room = self.config.max_observation_tokens
+                happened = self._cut(failure, room // 2)
+                test = self._cut(f"It fails this test:\n{task.describe(number)}", room - len(happened) - 1)
+                return f"{self.codec.decode(test)}\n{self.codec.decode(happened)}"
+        return "It fails a test that is not shown." if verdict.share < 1 else ""
+
+    def _cut(self, text: str, tokens: int) -> list[int]:
+        ids, dots = (
+            self.codec.encode(text[: 50 * tokens].encode(errors="replace").decode()),
+            self.codec.encode("..."),
+        )
+        return ids if len(ids) <= tokens else ids[: tokens - len(dots)] + dots

@@ -1,0 +1,56 @@
+"""An agent's programs for a held-out problem: independent samples, each repaired while a shown test fails."""
+
+from dataclasses import replace
+from statistics import fmean
+
+from raypipe.agent import Agent, together
+from raypipe.config.recipe import EvalConfig
+from raypipe.data.problem import Problem
+from raypipe.envs.code import CodeEnv
+from raypipe.errors import Outage, UnfitProblem
+from raypipe.evaluation.metrics import pass_at_k
+from raypipe.evaluation.predictions import Prediction
+from raypipe.seeds import derive_seed
+from raypipe.tree import Node, cost_of
+
+
+async def predict_programs(agent: Agent, problem: Problem, config: EvalConfig) -> Prediction:
+    asked = Prediction(
+        problem.dataset, problem.id, problem.question, list(problem.answers), em=None, f1=None, idk=None
+    )
+    try:
+        root = await agent.env.root(problem)
+        chains = await together(
+            _attempts(agent, problem, root, config.repairs, derive_seed(problem.id, sample))
+            for sample in range(config.samples)
+        )
+    except (Outage, UnfitProblem) as error:
+        return replace(asked, error=str(getattr(error, "cause", error)), scores={})
+    firsts = [chain[0].info for chain in chains]
+    rates = pass_at_k(len(firsts), sum(each["solved"] for each in firsts))
+    scores = {f"pass_at_{k}": rate for k, rate in rates.items()}
+    for rounds in range(1, config.repairs + 1):
+        scores[f"solved_within_{rounds}"] = fmean(chain[: rounds + 1][-1].info["solved"] for chain in chains)
+    scores |= {name: fmean(each[name] for each in firsts) for name in ("tests_passed", "shown_passed")}
+    cost = cost_of([node for chain in chains for node in chain])
+    return replace(
+        asked,
+        prediction=firsts[0]["code"],
+        scores=scores,
+        well_formed=fmean(each["well_formed"] for each in firsts),
+        generated_tokens=cost["generated_tokens"] / len(chains),
+        tool_calls=cost["tool_calls"] / len(chains),
+    )
+
+
+async def _attempts(agent: Agent, problem: Problem, root: Node, repairs: int, seed: int) -> list[Node]:
+    """The hidden tests have no say in when it stops."""
+    assert isinstance(agent.env, CodeEnv)
+    chain = await agent.finish(problem, [root], seed)
+    while len(chain) <= repairs and not chain[-1].info["shown_passed"]:
+        try:
+            root = agent.env.prompt(problem, chain[-1].info)
+        except UnfitProblem:
+            break
+        chain += await agent.finish(problem, [root], derive_seed(seed, "repair", len(chain)))
+    return chain
