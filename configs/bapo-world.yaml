@@ -1,7 +1,7 @@
 # BAPO on the sample world, where a quarter of the people are missing from the corpus. Sized for a CPU.
 extends: quickstart
 run:
-  steps: 40
+  steps: 32
 data:
   world:
     withheld: 0.25
@@ -15,7 +15,8 @@ expansion:
 advantage: group
 reward:
   kind: correctness
-boundary: {}
+boundary:
+  patience: 3  # So that the plateau comes by mid-run.
 generator:
   temperature: 1.2
 learner:
@@ -23,7 +24,7 @@ learner:
 warm_start:
   abstentions: 3
 eval:
-  every: 40
+  every: 32
   splits: [validation, test]
   validation_every: 1
   validation_limit: 32

@@ -17,6 +17,8 @@ _LOGIT_SETTINGS = ("final_logit_softcapping", "attn_logit_softcapping", "logit_s
 
 def pick_device(choice: str) -> torch.device:
     use_gpu = choice == "cuda" or (choice == "auto" and torch.cuda.is_available())
+    if use_gpu:  # cuDNN plans afresh for each shape, and hardly any two of our passes share one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda" if use_gpu else "cpu")
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -87,6 +88,7 @@ def make_ranker(config: RetrieverConfig) -> Ranker:
         from raypipe.retrieval.dense import DenseRanker
 
         return DenseRanker(config.encoder, config.gpus)
+    os.environ["JAX_PLATFORMS"] = "cpu"  # bm25s starts JAX if that is installed, and it would fill a GPU.
     from raypipe.retrieval.bm25 import Bm25Ranker
 
     return Bm25Ranker()
