@@ -1,6 +1,6 @@
 # TGPR on generated one-line functions with a bug each. Sized for a CPU.
 run:
-  steps: 24
+  steps: 16
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -32,7 +32,7 @@ warm_start:
   demonstrations: 8
   epochs: 1
 eval:
-  every: 24
+  every: 16
   splits: [test]
   samples: 2
   repairs: 1

@@ -1,7 +1,7 @@
 # TGPR on MBPP's official splits, with a small model. Put mbpp.jsonl in data/ first.
 extends: tgpr-functions
 run:
-  steps: 16
+  steps: 8
 data:
   functions: null
   train: data/mbpp.jsonl
@@ -15,3 +15,7 @@ expansion:
 learner:
   lr: 1e-5
 warm_start: null
+eval:
+  limit: 200
+  samples: 1
+  repairs: 0

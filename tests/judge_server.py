@@ -1,47 +1,21 @@
-"""An OpenAI-compatible chat endpoint on loopback, which answers as a test tells it to."""
+"""An OpenAI-compatible chat endpoint on loopback."""
 
 import json
-import threading
-import time
-from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
+
+from tests.json_server import json_server
 
 
 def completion(content, ending="stop"):
     return 200, {}, {"choices": [{"message": {"content": content}, "finish_reason": ending}]}
 
 
-@contextmanager
 def judge_server(reply):
-    """`reply` takes the prediction, and returns a status, headers and a body."""
-    seen = SimpleNamespace(requests=[], url=None)
+    """`reply` takes the prediction."""
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-            prediction = json.loads(body["messages"][-1]["content"].rpartition("\nPrediction: ")[2])
-            request = {"path": self.path, "key": self.headers["authorization"], "at": time.monotonic()}
-            seen.requests.append(SimpleNamespace(**request, body=body, prediction=prediction))
-            status, headers, answer = reply(prediction)
-            content = json.dumps(answer).encode()
-            with suppress(ConnectionError):
-                self.send_response(status)
-                for name, value in (headers | {"content-length": len(content)}).items():
-                    self.send_header(name, str(value))
-                self.end_headers()
-                self.wfile.write(content)
+    def answer(request):
+        request.prediction = json.loads(
+            request.body["messages"][-1]["content"].rpartition("\nPrediction: ")[2]
+        )
+        return reply(request.prediction)
 
-        def log_message(self, *_):
-            pass
-
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 128
-
-    with Server(("127.0.0.1", 0), Handler) as server:
-        seen.url = f"http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield seen
-        finally:
-            server.shutdown()
+    return json_server(answer)

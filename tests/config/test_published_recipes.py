@@ -22,7 +22,7 @@ TASKS = {
 }
 TREES = [f"tree-grpo/{model}-{task}" for model in MODELS for task in TASKS]
 BAPO = [f"bapo/qwen2.5-{size}" for size in ("3b", "7b", "14b")]
-PUBLISHED = [name + ending for name in TREES + BAPO for ending in ("", "-grpo")]
+PUBLISHED = [name + ending for name in [*TREES, *BAPO, "tgpr/qwen2.5-7b"] for ending in ("", "-grpo")]
 VALUES = {
     "run": {"steps": 180, "checkpoint_every": 60},
     "data": {"epochs": 2, "corpus": "/mnt/shared/data/wiki-18.jsonl"},
@@ -63,7 +63,9 @@ def room_for(role, gpus):
 
 
 def test_the_published_recipes_are_listed_and_their_parts_are_not():
-    assert {name for name in shipped_recipes() if name.startswith(("tree-grpo/", "bapo/"))} == set(PUBLISHED)
+    assert {name for name in shipped_recipes() if name.startswith(("tree-grpo/", "bapo/", "tgpr/"))} == set(
+        PUBLISHED
+    )
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
@@ -100,7 +102,7 @@ def test_the_workers_fit_the_cluster(name):
     recipe = load_recipe(name)
     assert recipe.generator.max_workers <= room_for("generator", recipe.generator.tensor_parallel)
     assert recipe.learner.workers <= room_for("learner", 1)
-    assert recipe.retriever.max_workers <= room_for("retriever", recipe.retriever.gpus)
+    assert recipe.is_code or recipe.retriever.max_workers <= room_for("retriever", recipe.retriever.gpus)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -114,7 +116,7 @@ def test_the_weights_and_the_index_leave_room_on_their_gpus(name):
     engine = recipe.generator.tensor_parallel * recipe.generator.gpu_memory * gpu_bytes("generator")
     assert 2 * parameters < engine / 2
     index = 21_015_324 * 768 * 2
-    assert index < 0.8 * recipe.retriever.gpus * gpu_bytes("retriever")
+    assert recipe.is_code or index < 0.8 * recipe.retriever.gpus * gpu_bytes("retriever")
 
 
 def test_the_lora_recipe_shares_one_gpu_and_reads_the_prepared_files():

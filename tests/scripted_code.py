@@ -1,0 +1,34 @@
+"""A policy that writes what a test tells it to, in the real code environment and sandbox."""
+
+import asyncio
+from contextlib import contextmanager
+
+from raypipe.agent import Agent
+from raypipe.config.recipe import CodeEnvConfig, SandboxConfig
+from raypipe.data.code.files import code_problem
+from raypipe.data.records import Record
+from raypipe.envs.code import CodeEnv
+from raypipe.grading.grader import Grader
+from raypipe.sandbox.local import LocalSandbox
+from tests.scripted import ScriptedEngine
+
+RIGHT, ZERO, HARD_CODED = (f"def f(x):\n    return {value}" for value in ("2 * x", "0", "22"))
+
+
+def doubling(**fields):
+    row = {
+        "question": "Double it.",
+        "tests": ["assert f(11) == 22", "assert f(0) == 0", "assert f(333) == 666"],
+    }
+    return code_problem(Record("here", row | fields), "d", 0)
+
+
+@contextmanager
+def coder(codec, say, **settings):
+    sandbox = LocalSandbox(SandboxConfig())
+    try:
+        yield Agent(
+            ScriptedEngine(codec, say), CodeEnv(CodeEnvConfig(**settings), codec, Grader(sandbox).grade), 1.0
+        )
+    finally:
+        asyncio.run(sandbox.close())
