@@ -5,7 +5,7 @@ FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 # KubeRay's health probes call wget.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        g++ make python3-dev python3-venv wget \
+        g++ libseccomp2 make python3-dev python3-venv wget \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/raypipe
