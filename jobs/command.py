@@ -38,7 +38,8 @@ def files_and_overrides(arguments: Sequence[str]) -> tuple[list[str], list[str]]
 
 
 def print_result(result: dict[str, Any], in_words: str, as_json: bool) -> None:
-    print(json.dumps(result) if as_json else in_words)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(json.dumps(result) if as_json else in_words.encode(encoding, "backslashreplace").decode(encoding))
 
 
 @contextmanager

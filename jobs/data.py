@@ -1,6 +1,7 @@
 """Work on datasets: `raypipe data`, or `python -m jobs.data`."""
 
-from typing import Annotated
+import json
+from typing import Annotated, Any
 
 import typer
 
@@ -9,10 +10,63 @@ from raypipe.errors import InputError
 
 app = new_app()
 
+_LISTED = 10
+_FINDINGS = {
+    "bad": "Bad rows, which stop any other command",
+    "set_aside": "Set aside",
+    "duplicates": "Duplicates",
+    "overlap": "Also in the other file",
+    "too_long": "Too long",
+}
+
 
 @app.callback()
 def data() -> None:
     """Work on datasets."""
+
+
+@app.command()
+def check(
+    file: Annotated[str, typer.Argument(help="Questions, a corpus, programming problems or predictions.")],
+    against: Annotated[
+        list[str] | None, typer.Option(help="A file that should share no question with it.")
+    ] = None,
+    recipe: Annotated[
+        str | None, typer.Option(help="Build its prompts as this would, and measure them.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say what a file holds, and what is wrong with it."""
+    with exit_status():
+        from raypipe.config.loading import load_recipe
+        from raypipe.data.checking import check_file
+        from raypipe.envs.preview import preview_prompts
+
+        loaded = load_recipe(recipe) if recipe else None
+        checked = check_file(file)
+        for other in against or ():
+            checked.note_overlap(check_file(other))
+        prompt = preview_prompts(checked, loaded)
+        report = checked.report() | {"prompt": prompt}
+        print_result(report, _in_words(report, is_measured=bool(recipe)), as_json)
+        if checked.bad.count:
+            raise InputError(checked.bad.rows[0])
+
+
+def _in_words(report: dict[str, Any], is_measured: bool) -> str:
+    first = json.dumps(report["first"], ensure_ascii=False)
+    lines = [
+        f"{report['rows']} rows of {report['kind']}. The first, as it is read:",
+        f"{first:.600}",
+        *report["notes"],
+    ]
+    if report["prompt"]:
+        hint = "" if is_measured else " by default (--recipe also finds those that are too long)"
+        lines += ["", f"Its prompt{hint}:", *f"{report['prompt']:.3000}".splitlines()]
+    for name, title in _FINDINGS.items():
+        if count := report[name]["count"]:
+            lines += ["", f"{title}: {count}", *(f"  {row}" for row in report[name]["rows"][:_LISTED])]
+    return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
 
 
 @app.command()

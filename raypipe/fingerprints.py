@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from raypipe.data.problem import Problem
+from raypipe.data.sources import files_of, split_mapping
 from raypipe.storage import open_bytes
 
 
@@ -20,6 +21,14 @@ def of_files(locations: Iterable[str]) -> str:
             while block := file.read(1 << 24):
                 digest.update(block)
     return digest.hexdigest()
+
+
+def of_corpus(location: str) -> str:
+    """With what else decides its passages: the columns, and the names of a folder's documents."""
+    path, mapping = split_mapping(location)
+    files = files_of(path)
+    names = [] if files == [path] else [file.partition("?")[0].rpartition("/")[2] for file in files]
+    return of_value([of_files(files), names, mapping], digits=64)
 
 
 def of_model(folder: Path) -> str:

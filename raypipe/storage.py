@@ -1,16 +1,11 @@
 """Files, on a local disk or behind any URI that pyarrow.fs opens."""
 
 import codecs
-import gzip
 import io
 import os
 import secrets
 import tempfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
 
 import pyarrow as pa
 from pyarrow import fs
@@ -58,34 +53,17 @@ def open_bytes(location: str) -> pa.NativeFile:
     raise InputError(redact(f"{location} {cause}. Check the path."))
 
 
-@contextmanager
-def open_text(location: str) -> Iterator[IO[str]]:
-    """A user's text file: gzipped or not, UTF-8 or UTF-16, with any line ending."""
-    with open_bytes(location) as raw:
-        stream: Any = gzip.GzipFile(fileobj=raw) if raw.read_at(2, 0) == b"\x1f\x8b" else raw
-        try:
-            raw.seek(0)
-            encoding = _encoding(stream.read(4))
-            stream.seek(0)
-            yield io.TextIOWrapper(stream, encoding=encoding)
-        except UnicodeError:
-            raise InputError(f"{location} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise InputError(f"{location} is a damaged gzip file: {error}") from None
-
-
-def text_bytes(location: str) -> int:
-    """Roughly, for a gzipped or a Parquet file, which take about a third of their text."""
-    with open_bytes(location) as raw:
-        return raw.size() * (3 if raw.read_at(4, 0).startswith((b"\x1f\x8b", b"PAR1")) else 1)
-
-
 def read_text(location: str) -> str:
-    with open_text(location) as text:
-        return text.read()
+    """A user's text file: UTF-8 or UTF-16, with any line ending."""
+    with open_bytes(location) as raw:
+        content = raw.read()
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), encoding_of(content)).read()
+    except UnicodeError:
+        raise InputError(f"{location} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
 
 
-def _encoding(start: bytes) -> str:
+def encoding_of(start: bytes) -> str:
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     if b"\0" in start[:2]:

@@ -3,45 +3,85 @@
 import ast
 import json
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
+from raypipe.data.columns import ANSWER, QUESTION, TEXT
 from raypipe.data.problem import Dataset, Evidence, Passage, Problem
 from raypipe.data.records import Record, read_records, to_json_lines, whole_characters
+from raypipe.secrets import redact
 from raypipe.storage import Folder
-
-_ANSWER_KEYS = ("golden_answers", "answers", "answer")
 
 
 def read_problems(location: str, dataset: str) -> list[Problem]:
-    return [problem_from(record, dataset, row) for row, record in enumerate(read_records(location))]
+    rows = [row for record in read_records(location) for row in question_rows(record)]
+    if left_out := sum(map(is_unanswerable, rows)):
+        if left_out == len(rows):
+            raise rows[0].error("it is marked unanswerable, as all the others are.")
+        print(redact(f"{location}: {left_out} questions are set aside as unanswerable."), file=sys.stderr)
+    return [problem_from(row, dataset, number) for number, row in enumerate(rows) if not is_unanswerable(row)]
+
+
+def question_rows(record: Record) -> list[Record]:
+    """SQuAD holds all of its questions in one object."""
+    if "data" not in record.fields or record.first(*QUESTION):
+        return [record]
+    try:
+        items = [
+            item
+            for article in record.fields["data"]
+            for part in article["paragraphs"]
+            for item in part["qas"]
+        ]
+        return [
+            Record(f"{record.place}, question {item['id']}", item | {"is_impossible": not item["answers"]})
+            for item in items
+        ]
+    except (LookupError, TypeError):
+        raise record.error("it has `data`, but is not laid out as SQuAD is.") from None
+
+
+def is_unanswerable(record: Record) -> bool:
+    return record.first("is_impossible") is True or record.first("answerable") is False
 
 
 def problem_from(record: Record, dataset: str, row: int) -> Problem:
+    prompt = _prompt(record)
+    has_question = record.first(*QUESTION) is not None or not prompt
     return Problem(
         dataset=dataset,
-        id=record.optional_text("id", str(row)),
-        question=record.text("question"),
+        id=record.optional_text("id", record.optional_text("_id", str(row))),
+        question=record.text(*QUESTION)
+        if has_question
+        else prompt[-1]["content"].rpartition("Question:")[2].strip(),
         answers=tuple(gold_answers(record)),
         evidence=tuple(Evidence(**item) for item in _objects(record, "evidence", "title", "text")),
-        prompt=_prompt(record),
+        prompt=prompt,
     )
 
 
 def gold_answers(record: Record) -> list[str]:
-    """verl's layout, which BAPO trains on, keeps them under reward_model.ground_truth."""
-    nested = record.first("reward_model")
-    if record.first(*_ANSWER_KEYS) is None and isinstance(nested, dict):
-        truth = nested.get("ground_truth")
-        truth = truth.get("target") if isinstance(truth, dict) else truth
-        return Record(record.place, {"reward_model.ground_truth": truth}).texts("reward_model.ground_truth")
-    return [answer for text in record.texts(*_ANSWER_KEYS) for answer in _unlisted(text)]
+    value, nested = record.first(*ANSWER), record.first("reward_model")
+    if value is None and isinstance(nested, dict):  # verl's
+        value = nested.get("ground_truth")
+    if isinstance(value, dict):  # verl's; the hub's SQuAD; TriviaQA
+        value = (
+            value.get("target") or value.get("text") or [value.get("value"), *(value.get("aliases") or ())]
+        )
+    if isinstance(value, list):
+        value = [item.get("text", item) if isinstance(item, dict) else item for item in value]
+    found = record if value is None else Record(record.place, record.fields | {ANSWER[0]: value})
+    texts = found.texts(*ANSWER) + (record.texts("answer_aliases") if record.first("answer_aliases") else [])
+    if not (answers := list(dict.fromkeys(answer for text in texts for answer in _unlisted(text)))):
+        raise record.error("its list of answers is empty.")
+    return answers
 
 
 def _unlisted(text: str) -> list[str]:
     """A list of answers that has been through a table's cell is one text, such as ['a', 'b']."""
     if not re.fullmatch(r"""\[\s*["'].*["'],?\s*\]""", text, re.DOTALL):
-        return [text]
+        return [] if text == "[]" else [text]
     for read in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
             # NumPy prints no commas, and Python would join the texts.
@@ -67,15 +107,17 @@ def _objects(record: Record, key: str, *names: str) -> list[dict[str, str]]:
 
 
 def read_corpus(location: str) -> Iterator[Passage]:
-    """Rows of `title` and `text`, or of `contents` whose first line is the title."""
-    for row, record in enumerate(read_records(location)):
-        text = record.text("text", "contents")
-        title = record.optional_text("title", "")
-        if record.first("text") is None and "\n" in text:
-            first_line, _, rest = text.partition("\n")
-            if not title or title == first_line.strip().strip('"'):
-                title, text = first_line, rest
-        yield Passage(record.optional_text("id", str(row)), title.strip(), text)
+    return (passage_from(record, row) for row, record in enumerate(read_records(location)))
+
+
+def passage_from(record: Record, row: int) -> Passage:
+    """A row of `title` and `text`, or of `contents` whose first line is the title."""
+    text, title = record.text(*TEXT), record.optional_text("title", "")
+    if record.first("text") is None and "\n" in text:
+        first_line, _, rest = text.partition("\n")
+        if not title or title == first_line.strip().strip('"'):
+            title, text = first_line, rest
+    return Passage(record.optional_text("id", record.optional_text("_id", str(row))), title.strip(), text)
 
 
 def write_dataset(dataset: Dataset, folder: Folder) -> None:

@@ -1,25 +1,16 @@
-"""Rows of JSON, JSON Lines and Parquet files, each with the place to name in an error."""
+"""The rows of a user's files, each with the place to name in an error."""
 
-import itertools
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
+from raypipe.data.columns import HOW_TO_MAP, MAPPABLE
+from raypipe.data.rows import Fault, read_rows
+from raypipe.data.sources import open_sources, split_mapping
 from raypipe.errors import InputError
-from raypipe.secrets import redact
-from raypipe.storage import open_bytes, open_text
 
-
-class Number(str):
-    """As it was written, so that the answer 1.50 is not 1.5."""
-
-
-# NaN is how pandas writes a missing value.
-_JSON = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
+_MAPPABLE_KEYS = {keys[0] for keys in MAPPABLE.values()}
 
 
 @dataclass(frozen=True)
@@ -56,12 +47,10 @@ class Record:
         value = self.first(*keys)
         values = [item for item in (value if isinstance(value, list) else [value]) if item is not None]
         if any(isinstance(item, dict | list) for item in values):
-            raise self.error(
-                f"`{keys[0]}` must hold text. For SQuAD or HotpotQA, run `raypipe data prepare`."
-            )
+            raise self.error(f"`{keys[0]}` must hold text.")
         if texts := [clean for item in values if (clean := _clean(item))]:
             return texts
-        hint = " For SQuAD, run `raypipe data prepare`." if "data" in self.fields else ""
+        hint = "" if self.fields.keys() & set(keys) or keys[0] not in _MAPPABLE_KEYS else f" {HOW_TO_MAP}"
         raise self.error(
             f"`{'` or `'.join(keys)}` is missing or empty (found: {', '.join(self.fields)}).{hint}"
         )
@@ -77,16 +66,31 @@ def whole_characters(text: str) -> str:
 
 
 def read_records(location: str) -> Iterator[Record]:
+    """Raises at the first row that cannot be read."""
+    for record in scan_records(location):
+        if isinstance(record, InputError):
+            raise record
+        yield record
+
+
+def scan_records(location: str) -> Iterator[Record | InputError]:
     """Tells the format from the content. Keys are lower-cased."""
-    with open_bytes(location) as file:
-        is_parquet = file.read(4) == b"PAR1"
-    count, shown = 0, redact(location)
-    for place, row in _parquet_rows(location) if is_parquet else _json_rows(location):
-        if not isinstance(row, dict):
-            raise InputError(f"{location}, {place}: a row must be a JSON object.")
-        count += 1
-        yield Record(f"{shown}, {place}", {key.strip().lower(): value for key, value in row.items()})
-    if count == 0:
+    location, mapping = split_mapping(location)
+    if unknown := mapping.keys() - MAPPABLE.keys():
+        raise InputError(f"A column cannot be mapped to {min(unknown)}, only to {', '.join(MAPPABLE)}.")
+    is_empty = True
+    for source in open_sources(location):
+        for place, row in read_rows(source, mapping.values()):
+            is_empty, place = False, f"{source.name}, {place}"
+            if isinstance(row, dict):
+                yield Record(
+                    place, _mapped({key.strip().lower(): value for key, value in row.items()}, mapping)
+                )
+            else:
+                yield InputError(
+                    f"{place}: {row if isinstance(row, Fault) else 'a row must be a JSON object.'}"
+                )
+    if is_empty:
         raise InputError(f"{location} is empty.")
 
 
@@ -94,40 +98,9 @@ def to_json_lines(rows: Iterable[dict[str, Any]]) -> bytes:
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
-def _parquet_rows(location: str) -> Iterator[tuple[str, Any]]:
-    try:
-        with open_bytes(location) as file:
-            rows = (row for batch in pq.ParquetFile(file).iter_batches() for row in batch.to_pylist())
-            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{location} is a damaged Parquet file: {error}") from None
-
-
-def _json_rows(location: str) -> Iterator[tuple[str, Any]]:
-    with open_text(location) as text:
-        lines = ((number, line) for number, line in enumerate(text, 1) if line.strip())
-        number, first = next(lines, (0, ""))
-        if not first:
-            return
-        if first.lstrip()[0] not in "[{":
-            raise InputError(
-                f"{location}, line {number}: not JSON, JSON Lines or Parquet. Convert it to one."
-            )
-        if first.lstrip().startswith("{") and first.rstrip().endswith("}"):
-            for place, line in itertools.chain([(number, first)], lines):
-                yield f"line {place}", _parse(line.rstrip(), location, place)
-            return
-        document = _parse(first + text.read(), location, number)
-    rows = document if isinstance(document, list) else [document]
-    yield from ((f"item {place}", row) for place, row in enumerate(rows, 1))
-
-
-def _parse(text: str, location: str, first_line: int) -> Any:
-    try:
-        return _JSON.decode(text)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{location}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg})."
-        ) from None
-    except RecursionError:
-        raise InputError(f"{location}, line {first_line}: the JSON is nested too deeply.") from None
+def _mapped(fields: dict[str, Any], mapping: dict[str, str]) -> dict[str, Any]:
+    if not mapping:
+        return fields
+    replaced = {key for ours in mapping for key in MAPPABLE[ours]}
+    kept = {key: value for key, value in fields.items() if key not in replaced}
+    return kept | {ours: fields[theirs] for ours, theirs in mapping.items() if theirs in fields}

@@ -10,6 +10,7 @@ from raypipe.data.code.files import read_code_problems
 from raypipe.data.code.functions import generate_functions
 from raypipe.data.files import read_problems
 from raypipe.data.problem import Problem
+from raypipe.data.sources import split_mapping
 from raypipe.data.world import generate_world
 
 _SUFFIXES = re.compile(r"(?<=.)(\.(jsonl?|ndjson|parquet|[ct]sv|txt|tar|t?gz))+$", re.IGNORECASE)
@@ -37,7 +38,9 @@ def generated_splits(config: DataConfig) -> dict[str, list[Problem]] | None:
 
 
 def dataset_names(files: Sequence[str]) -> list[str]:
-    stems = [_SUFFIXES.sub("", PurePosixPath(file.partition("?")[0]).name) for file in files]
+    stems = [
+        _SUFFIXES.sub("", PurePosixPath(split_mapping(file)[0].partition("?")[0]).name) for file in files
+    ]
     return [stem if stems.count(stem) == 1 else f"{stem}-{place}" for place, stem in enumerate(stems, 1)]
 
 

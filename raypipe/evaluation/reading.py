@@ -4,29 +4,28 @@ import math
 import re
 from typing import Any
 
+from raypipe.data.columns import PREDICTION
 from raypipe.data.files import gold_answers
-from raypipe.data.records import Number, Record, read_records, whole_characters
+from raypipe.data.records import Record, read_records, whole_characters
+from raypipe.data.rows import Number
 from raypipe.evaluation.metrics import CODE_LABELS
 from raypipe.evaluation.predictions import Prediction
 from raypipe.latex import plain_text
 from raypipe.rewards.matching import match
 
-_PREDICTION_KEYS = ("prediction", "pred", "output")
 _SHARES, _COUNTS = ("judged", "well_formed"), ("tool_calls", "generated_tokens")
 _USERS_TURN = re.compile(r"(?:<\|im_start\|>user|user<\|end_header_id\|>)\s*(.*?)<\|", re.DOTALL)
 
 
 def read_predictions(location: str, dataset: str) -> list[Prediction]:
     """Exact match, F1 and IDK are computed afresh. `dataset` is for rows that name none."""
-    return [_prediction(record, dataset, row) for row, record in enumerate(read_records(location))]
+    return [prediction_from(record, dataset, row) for row, record in enumerate(read_records(location))]
 
 
-def _prediction(record: Record, dataset: str, row: int) -> Prediction:
+def prediction_from(record: Record, dataset: str, row: int) -> Prediction:
     answer, scores = _answer(record), _program_scores(record)
     golds = gold_answers(record) if scores is None or record.first("golden_answers") else []
-    if isinstance(
-        record.first(*_PREDICTION_KEYS), Number | float
-    ):  # pandas writes 1969 as 1969.0 beside a gap.
+    if isinstance(record.first(*PREDICTION), Number | float):  # pandas writes 1969 as 1969.0 beside a gap.
         answer = next((gold for gold in golds if _plain_number(gold) == _plain_number(answer)), answer)
     question = record.optional_text("question", "")
     known: dict[str, Any] = {name: _number(record, name) for name in (*_SHARES, *_COUNTS)}
@@ -61,9 +60,9 @@ def _plain_number(text: str | None) -> str:
 
 
 def _answer(record: Record) -> str | None:
-    if not (record.fields.keys() & set(_PREDICTION_KEYS) or _cause(record, "error")):
+    if not (record.fields.keys() & set(PREDICTION) or _cause(record, "error")):
         raise record.error(f"`prediction` is missing (found: {', '.join(record.fields)}).")
-    answer = record.first(*_PREDICTION_KEYS)
+    answer = record.first(*PREDICTION)
     if isinstance(answer, list | dict):
         raise record.error("`prediction` must be one text, or null if there was no answer.")
     return None if answer is None else whole_characters(str(answer).strip())
@@ -73,7 +72,7 @@ def _number(record: Record, name: str) -> float | None:
     if (value := record.first(name)) is None:
         return None
     try:
-        number = float(value)
+        number = float({"true": 1, "false": 0}.get(str(value).lower(), value))
     except (TypeError, ValueError):
         number = math.nan
     if not (0 <= number <= 1 if name in _SHARES else 0 <= number < math.inf):

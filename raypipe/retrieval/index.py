@@ -46,7 +46,7 @@ class Index:
 
 def describe_index(corpus: str, config: RetrieverConfig) -> tuple[str, dict[str, object]]:
     """The name and the manifest of the index for this corpus's content and this ranker."""
-    content = fingerprints.of_files([corpus])
+    content = fingerprints.of_corpus(corpus)
     manifest: dict[str, object] = {"format": FORMAT, "kind": config.kind, "corpus_sha256": content}
     if isinstance(config, DenseConfig):
         weights = fingerprints.of_model(fetch_model(config.encoder))

@@ -134,7 +134,7 @@ def _identity(recipe: Recipe, checkpoint: "Checkpoint | None", problems: list[Pr
             recipe.is_code and recipe.eval.model_dump(include={"samples", "temperature", "repairs"}),
             recipe.is_code and recipe.sandbox.model_dump(include={"cpu_s", "memory_mb", "file_mb"}),
             recipe.retriever.model_dump(include={"kind", "top_k", "encoder"}),
-            fingerprints.of_files([data.corpus]) if data.corpus else data.world and data.world.model_dump(),
+            fingerprints.of_corpus(data.corpus) if data.corpus else data.world and data.world.model_dump(),
             fingerprints.of_problems(problems),
             [(each.dataset, each.id) for each in problems],
             recipe.llm_judge and judge_identity(recipe.llm_judge),

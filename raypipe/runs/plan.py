@@ -9,6 +9,7 @@ from transformers import AutoConfig
 
 from raypipe.config.recipe import DenseConfig, LearnedRewardConfig, ModelConfig, Recipe
 from raypipe.data.files import read_corpus
+from raypipe.data.sources import text_bytes
 from raypipe.data.world import generate_world
 from raypipe.errors import InputError
 from raypipe.hub import fetch_config
@@ -23,7 +24,7 @@ from raypipe.runs.submitted import check_lasting
 from raypipe.runs.tracking import check_store
 from raypipe.sandbox.choice import check_sandbox
 from raypipe.secrets import redact
-from raypipe.storage import Folder, text_bytes
+from raypipe.storage import Folder
 
 _SAMPLED_PASSAGES = 2000
 _JSON_BYTES_A_ROW = 30

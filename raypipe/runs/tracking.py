@@ -18,6 +18,7 @@ from raypipe.secrets import redact
 from raypipe.storage import Folder, home
 
 _log = logging.getLogger(__name__)
+_OPENS_ON_TRAINING_RUNS = {"mlflow.experimentKind": "custom_model_development"}  # And not on traces.
 
 
 def chosen_uri(config: TrackingConfig) -> str | None:
@@ -81,7 +82,7 @@ class Tracker:
                 self._client = _client(self.uri)
                 artifacts = None if given else (home() / "artifacts").as_uri()
                 self._experiment = _find_experiment(self._client, name) or self._client.create_experiment(
-                    name, artifacts
+                    name, artifacts, _OPENS_ON_TRAINING_RUNS
                 )
 
     def start(self, label: Label, earlier_id: str | None = None) -> None:

@@ -1,5 +1,7 @@
 import gzip
+import io
 import json
+import tarfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,12 +12,22 @@ from raypipe.data.files import read_corpus, read_problems
 from raypipe.data.problem import Passage
 from raypipe.data.splits import load_splits
 from raypipe.errors import InputError
+from raypipe.fingerprints import of_corpus
 
 ROWS = [
     {"question": "Où?", "golden_answers": ["007", "Bond"]},
     {"question": "A\u2028b?", "golden_answers": ["x"]},
 ]
 LINES = "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
+TABLE = 'Question|Answers\nOù?|"[""007"", ""Bond""]"\nA\u2028b?|x\n'
+
+
+def tar(**members):
+    with tarfile.open(fileobj=(sink := io.BytesIO()), mode="w") as archive:
+        for name, content in members.items():
+            (info := tarfile.TarInfo(name)).size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return sink.getvalue()
 
 
 def parquet(rows):
@@ -41,8 +53,16 @@ def saved(tmp_path, content, name="file"):
         json.dumps(ROWS).encode(),
         json.dumps(ROWS, indent=2).encode(),
         parquet(ROWS),
+        gzip.compress(parquet(ROWS)),
+        tar(**{"a/rows": LINES.encode(), "a/._rows": b"\xff", "README.md": b"Hello"}),
+        gzip.compress(tar(a=parquet(ROWS[:1]), b=gzip.compress(json.dumps(ROWS[1:]).encode()))),
+        json.dumps({key: {str(n): row[key] for n, row in enumerate(ROWS)} for key in ROWS[0]}).encode(),
+        TABLE.encode(),
+        TABLE.replace("|", "\t").replace("\n", "\r\n").encode("utf-16"),
+        ("Our questions|\n|\n" + TABLE + "|\n\n").replace("|", ";").encode("utf-8-sig"),
+        ("sep=,\n" + TABLE).replace("|", ", ").encode(),
     ],
-    ids=range(9),
+    ids=range(17),
 )
 def test_questions_read_the_same_however_they_were_saved(tmp_path, content):
     problems = read_problems(saved(tmp_path, content), "d")
@@ -64,16 +84,22 @@ def test_numbers_stay_as_written(tmp_path):
         (b"[]", "is empty"),
         (LINES.encode() + b'\n\n{"question": "cut', "line 4: not valid JSON"),
         (LINES.encode() + b'\n{"question": "q", "answer": []}', "line 3: `golden_answers`"),
-        (b'{"query": "q", "answer": "a"}', "line 1: `question` is missing.*found: query"),
+        (b'{"frage": "q", "answer": "a"}', "line 1: `question` .*found: frage.*FILE#question=COLUMN"),
         (b'{"question": "q", "answer": NaN}', "line 1: `golden_answers`"),
         (parquet([{"question": "q", "answer": float("nan")}]), "row 1: `golden_answers`"),
         (gzip.compress(LINES.encode(), mtime=0)[:10] + b"\xff" * 40, "damaged gzip"),
-        (b"question,answer\nq,a", "not JSON"),
+        (b"Frage,Antwort\nq,a", "nor a table with a header.*FILE#question=COLUMN"),
+        (b"question,answer\n\nWhere, then?,a", "line 3: it has more cells"),
+        (b'question,answer\n"q,a\nr,b', "line 2: a quotation mark"),
+        (b"question,answer,Answer\nq,a,b", "two columns are called answer"),
+        (b"question,answer\nq,[]", "line 2: its list of answers is empty"),
+        (b"PK\x03\x04", "Save it as CSV"),
+        (tar(a=LINES.encode() * 99)[:2000], "damaged gzip or tar"),
         ('{"question": "é", "answer": "a"}'.encode("cp1252"), "Save it as UTF-8"),
         (gzip.compress(LINES.encode(), mtime=0)[:-12], "damaged gzip"),
         (parquet(ROWS)[:50], "damaged Parquet"),
     ],
-    ids=range(12),
+    ids=range(18),
 )
 def test_a_bad_file_is_explained(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
@@ -98,3 +124,64 @@ def test_validation_is_held_out_of_train_by_question(tmp_path):
     splits = load_splits(DataConfig(train=saved(tmp_path, rows), corpus="c", validation_share=0.2))
     assert [len(splits[name]) for name in ("train", "validation", "test")] == [80, 20, 0]
     assert not {p.question for p in splits["train"]} & {p.question for p in splits["validation"]}
+
+
+def test_a_cell_stays_text_and_columns_can_be_mapped(tmp_path):
+    file = saved(tmp_path, b"Frage;question;Antwort\nWer?;not this;007\nWann?;nor this;1990\n", "a#b=c")
+    problems = read_problems(f"{file}#question=frage,answer=Antwort", "d")
+    assert [(p.question, p.answers) for p in problems] == [("Wer?", ("007",)), ("Wann?", ("1990",))]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "q", "answer": "a", "answer_aliases": ["b", "a"]},
+        {"question": "q", "answers": {"text": ["a", "b"], "answer_start": [1, 2]}},
+        {"question": "q", "answer": {"value": "a", "aliases": ["b"]}},
+        {
+            "prompt": [{"role": "user", "content": "Go. Question: q\n"}],
+            "reward_model": {"ground_truth": {"target": ["a", "b"]}},
+        },
+        {
+            "data": [
+                {
+                    "paragraphs": [
+                        {"qas": [{"id": 1, "question": "q", "answers": [{"text": "a"}, {"text": "b"}]}]}
+                    ]
+                }
+            ]
+        },
+    ],
+    ids=["musique", "squad on the hub", "triviaqa", "verl", "squad"],
+)
+def test_each_publishers_layout(tmp_path, row):
+    (problem,) = read_problems(saved(tmp_path, json.dumps(row).encode()), "d")
+    assert (problem.question, problem.answers) == ("q", ("a", "b"))
+
+
+@pytest.mark.parametrize("pattern", ["{}/part-*.csv", "file://{}/part-*.csv", "{}/**/part-?.csv", "p*v"])
+def test_a_glob_reads_its_files_in_order(tmp_path, monkeypatch, pattern):
+    monkeypatch.chdir(tmp_path)
+    for name in ("part-2.csv", "part-1.csv", "other.csv"):
+        saved(tmp_path, f"question,answer\n{name},a".encode(), name)
+    assert [(p.id, p.question) for p in read_problems(pattern.format(tmp_path), "d")] == [
+        ("0", "part-1.csv"),
+        ("1", "part-2.csv"),
+    ]
+
+
+def test_a_folder_is_cut_into_passages_and_no_word_is_lost(tmp_path):
+    words = [f"w{n}" for n in range(260)]
+    (tmp_path / "deep").mkdir()
+    saved(tmp_path, f"# Ferns\r\n\r\nOne.\r\n\r\nTwo.\r\n\r\n{' '.join(words)}".encode("utf-8-sig"), "a.md")
+    saved(tmp_path, b'{"not": "json"}', "deep/Moss.TXT")
+    saved(tmp_path, b"\xff", "picture.png")
+    expected = [
+        ("Ferns", "One. Two."),
+        *(("Ferns", " ".join(words[at : at + 100])) for at in (0, 100, 200)),
+        ("Moss", '{"not": "json"}'),
+    ]
+    assert [(each.title, each.text) for each in read_corpus(str(tmp_path))] == expected
+    before = of_corpus(str(tmp_path))
+    (tmp_path / "deep/Moss.TXT").rename(tmp_path / "deep/Peat.txt")
+    assert of_corpus(str(tmp_path)) != before

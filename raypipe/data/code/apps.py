@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from raypipe.data.problem import CodeTask
-from raypipe.data.records import Number, Record
+from raypipe.data.records import Record
+from raypipe.data.rows import Number
 from raypipe.errors import InputError
 from raypipe.programs import fenced
 from raypipe.storage import Folder, read_text

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from raypipe.data.code.apps import folder_records, read_apps
 from raypipe.data.code.asserts import task_from_asserts
 from raypipe.data.problem import CodeTask, Problem
-from raypipe.data.records import Record, read_records
+from raypipe.data.records import Record, read_records, scan_records
 from raypipe.errors import InputError
 from raypipe.programs import fenced, parse
 from raypipe.storage import Folder
@@ -31,7 +31,9 @@ def read_code_problems(location: str, dataset: str, split: str | None = None) ->
 
 
 def holds_code(location: str) -> bool:
-    return any(key in next(_records(location), Record("", {})).fields for key in _LAYOUTS)
+    folder = Folder(location)
+    first = next(folder_records(folder) if folder.exists_as_folder() else scan_records(location), None)
+    return isinstance(first, Record) and bool(first.fields.keys() & _LAYOUTS.keys())
 
 
 def code_problem(record: Record, dataset: str, row: int) -> Problem:

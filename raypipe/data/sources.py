@@ -1,0 +1,136 @@
+"""From what a user names to streams of bytes: a file, a glob or a folder, gzipped or inside a tar."""
+
+import fnmatch
+import gzip
+import io
+import re
+import tarfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+from urllib.parse import unquote
+
+from pyarrow import fs
+
+from raypipe.errors import InputError
+from raypipe.secrets import redact
+from raypipe.storage import open_bytes, resolve
+
+DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, tarfile.TarError)
+
+_MAPPING = re.compile(r"#(\w+=[^#/]*)$")
+_DOCUMENTS = (".txt", ".md", ".markdown")
+_START_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # with no secret in it
+    stream: Any
+    start: bytes  # its first bytes, which the stream has yet to give
+    is_document: bool = False
+
+
+def split_mapping(location: str) -> tuple[str, dict[str, str]]:
+    """FILE#question=Frage,answer=Antwort says which columns hold what."""
+    if not (found := _MAPPING.search(location)) or _kind(location) != fs.FileType.NotFound:
+        return location, {}
+    pairs = [unquote(pair).lower().partition("=") for pair in found[1].split(",")]
+    return location[: found.start()], {ours.strip(): theirs.strip() for ours, _, theirs in pairs}
+
+
+def files_of(location: str) -> list[str]:
+    """In the order of their names. A folder gives its documents."""
+    kind = _kind(location)
+    base, mark, options = location.partition("?") if "://" in location else (location, "", "")
+    fixed = (
+        f"{base.rstrip('/')}/"
+        if kind == fs.FileType.Directory
+        else re.sub(r"[^/]*([*?\[].*)?$", "", base, count=1)
+    )
+    pattern = base[len(fixed) :]
+    if kind == fs.FileType.File or (kind == fs.FileType.NotFound and not re.search(r"[*?\[]", pattern)):
+        return [location]
+    filesystem, root = resolve((fixed or ".") + mark + options)
+    try:
+        found = filesystem.get_file_info(fs.FileSelector(root, True, recursive="/" in pattern or not pattern))
+    except OSError as error:
+        raise InputError(redact(f"Cannot list {location}: {error}")) from None
+    names = sorted(each.path[len(root) :].lstrip("/") for each in found if each.is_file)
+    if not (names := [name for name in names if not _is_hidden(name) and _is_wanted(name, pattern)]):
+        lack = (
+            "matches no file" if pattern else "is a folder with no .txt or .md file. Name a file, or a glob"
+        )
+        raise InputError(redact(f"{location} {lack}."))
+    return [fixed + name + mark + options for name in names]
+
+
+def text_bytes(location: str) -> int:
+    """Roughly, for a gzipped or a Parquet file, which take about a third of their text."""
+    total = 0
+    for file in files_of(split_mapping(location)[0]):
+        with open_bytes(file) as raw:
+            total += raw.size() * (3 if raw.read(4).startswith((b"\x1f\x8b", b"PAR1")) else 1)
+    return total
+
+
+def open_sources(location: str) -> Iterator[Source]:
+    """Each is open until the next is asked for."""
+    is_folder = _kind(location) == fs.FileType.Directory
+    for file in files_of(location):
+        with open_bytes(file) as raw:
+            yield from _unpacked(redact(file), raw, is_folder)
+
+
+def _unpacked(name: str, raw: Any, is_document: bool, depth: int = 0) -> Iterator[Source]:
+    stream = io.BufferedReader(raw, _START_BYTES)
+    try:
+        start = stream.peek(_START_BYTES)
+        if depth < 3 and start.startswith(b"\x1f\x8b"):
+            yield from _unpacked(name, gzip.GzipFile(fileobj=stream), is_document, depth + 1)
+        elif depth < 3 and start[257:262] == b"ustar":
+            with tarfile.open(fileobj=stream, mode="r|") as archive:
+                for member in archive:
+                    stem = PurePosixPath(member.name).stem.lower()
+                    if member.isfile() and not _is_hidden(member.name) and stem not in ("readme", "license"):
+                        inner = _Forward(archive.extractfile(member))
+                        yield from _unpacked(f"{name}:{member.name}", inner, is_document, depth + 1)
+        else:
+            yield Source(name, stream, start, is_document)
+    except DAMAGE as error:
+        raise InputError(f"{name} is a damaged gzip or tar file: {error}") from None
+
+
+class _Forward(io.RawIOBase):
+    """A member of a streamed tar raises when it is asked whether it can seek."""
+
+    def __init__(self, member: Any) -> None:
+        self._member = member
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._member.readinto(buffer)
+
+
+def _kind(location: str) -> fs.FileType:
+    filesystem, path = resolve(location)
+    try:
+        return filesystem.get_file_info(path).type
+    except OSError as error:
+        raise InputError(redact(f"Cannot read {location}: {error}")) from None
+
+
+def _is_hidden(name: str) -> bool:
+    return any(part.startswith((".", "__MACOSX")) for part in PurePosixPath(name).parts)
+
+
+def _is_wanted(name: str, pattern: str) -> bool:
+    if not pattern:
+        return name.lower().endswith(_DOCUMENTS)
+    if "**/" in pattern:
+        return any(fnmatch.fnmatchcase(name, each) for each in (pattern, pattern.replace("**/", "")))
+    return name.count("/") == pattern.count("/") and fnmatch.fnmatchcase(name, pattern)

@@ -1,0 +1,48 @@
+"""Prompts as a recipe would build them, with no tool at hand."""
+
+import asyncio
+from typing import Any
+
+from raypipe.config.recipe import CodeEnvConfig, Recipe, SearchEnvConfig
+from raypipe.data.checking import Checked
+from raypipe.data.problem import Problem
+from raypipe.envs.dialects.search_r1 import SearchR1
+from raypipe.errors import InputError, UnfitProblem
+
+
+def preview_prompts(checked: Checked, recipe: Recipe | None) -> str | None:
+    """Notes those that are too long, and returns the first. With no recipe there is no tokenizer to count."""
+    if not checked.problems:
+        return None
+    if recipe is None:
+        first: Problem = checked.first
+        messages = first.prompt or SearchR1(SearchEnvConfig()).messages(first.question)
+        return first.question if first.code else "\n".join(f"{m['role']}: {m['content']}" for m in messages)
+    if recipe.is_code != (checked.kind == "code"):
+        raise InputError(f"The file holds {checked.kind}, but the recipe's env.kind is {recipe.env.kind}.")
+    return asyncio.run(_build_all(checked, recipe))
+
+
+async def _build_all(checked: Checked, recipe: Recipe) -> str | None:
+    from raypipe.envs.code import CodeEnv
+    from raypipe.envs.search import SearchEnv
+    from raypipe.text import Codec
+
+    codec, config, shown = Codec(recipe.model.name), recipe.env, None
+    no_tool: Any = None
+    env = (
+        CodeEnv(config, codec, no_tool)
+        if isinstance(config, CodeEnvConfig)
+        else SearchEnv(config, codec, no_tool)
+    )
+    for place, problem in checked.problems.items():
+        try:
+            if isinstance(env, SearchEnv):
+                root = await env.root(problem)
+            else:
+                buggy = problem.task.buggy
+                root = env.prompt(problem, {"code": buggy, "feedback": "(How it fails.)"} if buggy else None)
+            shown = shown or codec.decode(root.observation_ids)
+        except UnfitProblem as error:
+            checked.too_long.add(f"{place}: {error}")
+    return shown
