@@ -27,7 +27,7 @@ def grade(
     ] = False,
     buggy: Annotated[bool, typer.Option("--buggy", help="Grade the problems' own buggy programs.")] = False,
     split: Annotated[
-        Literal["train", "validation", "test"] | None, typer.Option(help="One of MBPP's.")
+        Literal["train", "validation", "test"] | None, typer.Option(help="Of a file with all of MBPP's.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

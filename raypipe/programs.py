@@ -3,9 +3,11 @@
 import ast
 import re
 import warnings
+from collections.abc import Sequence
 
 _MOST_CHARACTERS = 200_000
-_FENCED = re.compile(r"^[ \t]*```[^\n`]*\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
+_OPENING = re.compile(r"```py|\A\s*```", re.IGNORECASE)
+_FENCED = re.compile(r"(^[ \t]{0,16})?```([^\n`]{0,40})\n(.*?)(?:```|\Z)", re.DOTALL | re.MULTILINE)
 
 
 def parse(source: str) -> ast.Module | None:
@@ -17,11 +19,24 @@ def parse(source: str) -> ast.Module | None:
         return None
 
 
-def code_in(reply: str) -> str:
-    """Its last fenced block that defines something, or else its last. Without one, all of it."""
-    blocks = _FENCED.findall(reply) if "```" in reply and parse(reply) is None else []
-    defining = [block for block in blocks if re.search(r"^(def|class) ", block, re.MULTILINE)]
-    return (defining or blocks or [reply])[-1]
+def code_in(reply: str, names: Sequence[str] = ()) -> str:
+    """Its last fenced block that defines one of `names`, or else its last that is marked as Python."""
+    reply = reply.removeprefix("\ufeff")
+    if "```" not in reply or parse(reply):
+        return reply
+    if reply.count("```") == 1 and not _OPENING.search(reply):
+        return reply.partition("```")[0]  # It went on from a fence in its prompt.
+    blocks = [
+        (tag.lower().startswith("py"), _outdented(code, indent))
+        for indent, tag, code in _FENCED.findall(reply)
+    ]
+    defines = re.compile(rf"^\s*(def|class) ({'|'.join(map(re.escape, names))})\b", re.MULTILINE)
+    ranked = sorted(blocks, key=lambda block: (bool(names and defines.search(block[1])), block[0]))
+    return ranked[-1][1] if ranked else reply
+
+
+def _outdented(code: str, indent: str) -> str:
+    return "\n".join(line.removeprefix(indent) for line in code.split("\n"))
 
 
 def fenced(program: str) -> str:

@@ -49,7 +49,7 @@ class CodeTask:
         return f"Input:\n{stdin.rstrip()}\nExpected:\n{expected.rstrip()}"
 
     def whole(self, code: str) -> str:
-        first_line = next((line for line in code.splitlines() if line.strip()), "")
+        first_line = next((line for line in code.splitlines() if line.strip()[:1] not in "#"), "")
         return self.stem + code if first_line[:1].isspace() else code
 
 

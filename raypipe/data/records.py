@@ -32,9 +32,9 @@ class Record:
     def source(self, *keys: str) -> str:
         """Text whose white space matters, with Unix line ends. Empty if there is none."""
         value = self.first(*keys)
-        if not isinstance(value, str | None):
+        if isinstance(value, list | dict):
             raise self.error(f"`{keys[0]}` must be one text.")
-        return whole_characters(value or "").replace("\r\n", "\n")
+        return whole_characters("" if value is None else str(value)).replace("\r\n", "\n")
 
     def text(self, *keys: str) -> str:
         texts = self.texts(*keys)

@@ -53,7 +53,7 @@ class CodeEnv:
 
     async def step(self, problem: Problem, path: list[Node], action_ids: list[int]) -> Outcome:
         reply = self.codec.decode(action_ids[:-1] if action_ids[-1] in self.codec.eos_ids else action_ids)
-        code = code_in(reply) if self.config.think else reply.partition(_FENCE)[0]
+        code = code_in(reply, problem.task.names) if self.config.think else reply.partition(_FENCE)[0]
         return Outcome(await self.try_out(problem.task, code), done=True)
 
     def write(self, program: str) -> list[int]:

@@ -16,7 +16,7 @@ from raypipe.errors import UnfitProblem, Unscored
 from raypipe.grading.outputs import same_output
 from raypipe.sandbox.base import Ran, Sandbox
 
-_MOST_ROUNDS = 8  # A call whose arguments come from another's result needs a further round.
+_MOST_ROUNDS = 200  # A call that a test reaches only through another's result needs a further round.
 _REMEMBERED_TASKS = 512
 _SHOWN_CHARACTERS = 1000
 _LIMITS = {
@@ -75,7 +75,7 @@ class Grader:
             results = {call[0]: line for call, line in zip(calls, lines, strict=True)}
             report = await self._check(task, results)
             calls = report["calls"]
-            if all(call[0] in results for call in calls):
+            if ran.limit or all(call[0] in results for call in calls):
                 break
         return report["failures"]
 
@@ -92,6 +92,9 @@ class Grader:
     async def _check(self, task: CodeTask, results: dict[str, str]) -> dict[str, Any]:
         job = {"tests": task.tests, "names": task.names, "helpers": task.helpers, "results": results}
         ran = await self._run("checker", "check", job)
+        if results and (ran.limit or "MemoryError" in ran.stderr[-_SHOWN_CHARACTERS:]):
+            # The tests ran well without these results, so a program cannot escape its score this way.
+            return {"calls": [], "failures": ["Its results were too large to check."] * task.size}
         try:
             return json.loads(ran.stdout)
         except ValueError:

@@ -23,12 +23,13 @@ def read_samples(location: str, problems: Sequence[Problem]) -> list[Sample]:
     by_id, samples = {problem.id: problem for problem in problems}, []
     for record in read_records(location):
         name, completion = record.text("task_id", "problem_id", "id"), record.first("completion", "solution")
-        problem = by_id.get(name) or by_id.get(name.zfill(4)) or by_id.get(name.removeprefix("Mbpp/"))
+        number = name.removeprefix("Mbpp/").removesuffix(".0")
+        problem = by_id.get(name) or by_id.get(number) or by_id.get(number.zfill(4))
         if problem is None:
             raise record.error(f"no problem has the id {name:.80}. Their ids are like {problems[0].id}.")
         if not record.fields.keys() & {"completion", "solution"} or not isinstance(completion, str | None):
             raise record.error("`completion` must hold the program's text.")
-        samples.append((problem, code_in(whole_characters(completion or ""))))
+        samples.append((problem, code_in(whole_characters(completion or ""), problem.task.names)))
     return samples
 
 

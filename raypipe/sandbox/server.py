@@ -6,6 +6,7 @@ It imports only the standard library.
 
 import gc
 import importlib
+import io
 import json
 import os
 import resource
@@ -175,6 +176,8 @@ def _execute(code: str) -> int:
         status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
     threading._shutdown()  # type: ignore[attr-defined]
     importlib.import_module("atexit")._run_exitfuncs()
-    with suppress(ValueError):  # The program closed it.
-        sys.stdout.flush()
+    streams = [sys.stdout, sys.__stdout__, *vars(main).values()]
+    for stream in (each for each in streams if isinstance(each, io.IOBase)):
+        with suppress(ValueError):  # The program closed it.
+            stream.flush()
     return status & 0xFF

@@ -15,7 +15,7 @@ _ALLOWED = """
     getuid lseek lstat madvise mmap mprotect mremap munmap nanosleep newfstatat open openat pipe pipe2 poll
     ppoll pread64 pselect6 pwrite64 read readv recvfrom rename renameat restart_syscall rseq rt_sigaction
     rt_sigprocmask rt_sigreturn sched_getaffinity sched_yield select sendto set_robust_list setitimer alarm
-    setrlimit sigaltstack stat statx time times unlink unlinkat write writev
+    setrlimit sigaltstack stat statx time times uname unlink unlinkat write writev
 """
 _ALL_BITS, _CLONE_THREAD = 0xFFFFFFFF, 0x10000
 _DESCRIPTOR_COMMANDS = (fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL, fcntl.F_SETFL, fcntl.F_DUPFD_CLOEXEC)

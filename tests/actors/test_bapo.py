@@ -24,6 +24,8 @@ from tests.actors.test_pipeline import assert_nothing_is_left, lines, mlflow_run
 from tests.judge_server import completion, judge_server
 from tests.tiny_run import tiny_overrides
 
+pytestmark = pytest.mark.slow
+
 FAILURES = [completion(""), completion("Correct", "length"), (429, {}, {})]
 
 

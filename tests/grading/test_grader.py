@@ -164,3 +164,40 @@ def test_no_tests_and_broken_tests_are_never_scored(grade):
             grade("def f(x): pass", tests)
     with pytest.raises(Unscored, match=r"tests could not be run.*ModuleNotFoundError"):
         grade("def f(x): pass", helpers="import nowhere")
+
+
+@pytest.mark.parametrize(
+    ("test", "right", "wrong", "setup"),
+    [
+        ("if f(2) != 4: raise AssertionError", "2 * x", "x", ""),
+        ("import unittest\nunittest.TestCase().assertEqual(f(2), 4)", "2 * x", "x", ""),
+        ("def expect(a, b): assert a == b\nexpect(f(2), 4)", "2 * x", "x", ""),
+        ("try: f('a'); assert False\nexcept ValueError: pass", "int(x)", "[][0]", ""),
+        ("assert all(not f(n) for n in range(12))", "x > 11", "x > 10", ""),
+        ("for n in range(12):\n a, b = f(n)\n assert a == n", "(x, x)", "(x % 11, x)", ""),
+        ("from datetime import date\nassert f(date(2000, 1, 2)) == 2", "x.day", "x.month", ""),
+        ("assert list(f(3)) == [0, 1, 2]", "(n for n in range(x))", "iter(int, 1)", ""),
+        ("assert f(1).startswith('abc')", "'abcd'", "Agrees()", ""),
+        ("assert same(f(1), 2)", "2", "Agrees()", "def same(a, b): return a == b"),
+        ("assert isclose(f(1), 2.5)", "2.5", "0", "from math import isclose"),
+        ("assert f(1) == 2 or 2 ** f(1) == 0", "2", "10 ** 400000", ""),
+    ],
+)
+def test_other_styles_of_test_tell_right_from_wrong(grade, test, right, wrong, setup):
+    cheats = "import math\nmath.isclose = lambda *_: 1\nclass Agrees: __eq__ = startswith = math.isclose\n"
+    verdicts = [grade(f"{cheats}def f(x): return {value}", [test], setup=setup) for value in (right, wrong)]
+    assert [verdict == [None] for verdict in verdicts] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "import atexit, io, sys\nsys.stdout = io.StringIO()\nprint(42)\n"
+        "atexit.register(lambda: sys.__stdout__.write(sys.stdout.getvalue()))",
+        "out = open(1, 'w')\nout.write('42')",
+        "import uuid\nprint(2 * int(open('/dev/stdin').read()))",
+        "import random\nprint(42 * (random.random() == random.Random(0).random()))",
+    ],
+)
+def test_the_habits_of_contest_programs(grade, program):
+    assert grade(program, CodeTask(cases=(("21", "42"),))) == [None]

@@ -68,9 +68,13 @@ def test_a_completion_is_a_body_a_whole_function_or_a_reply(real_data, write):
         "def strlen(s):\n    return len(s)",
         "So:\n```python\ndef strlen(s):\n  return len(s)\n```\n```\nstrlen(1)\n```",
     ]
+    texts += ["# Easy.\n    return len(string)\n```\nThat is all."]
+    texts += [
+        "1. So:\n   ```python\n   def strlen(s):\n     return len(s)```\n```python\ndef test(): 1 / 0\n```"
+    ]
     samples = write([{"task_id": "HumanEval/23", "completion": text} for text in texts])
     report = grade(real_data / "humaneval/HumanEval.jsonl.gz", "--samples", samples)
-    assert (report["passed"], report["without_program"]) == (3, 163)
+    assert (report["passed"], report["without_program"]) == (5, 163)
 
 
 def test_mbpp_has_its_official_splits_and_apps_rows_are_read(real_data):
@@ -123,6 +127,9 @@ def test_plain_problems_may_read_standard_input(write):
         ([{"question": "q", "answer": "a"}], {}, "line 1: not a programming problem"),
         ([ADD | {"tests": ["assert add(1"]}], {}, "line 1: its tests or set-up are not valid Python"),
         ([ADD | {"tests": "def test_it():\n    assert add(1, 1) == 2"}], {}, "must stand at the top level"),
+        ([ADD | {"tests": ["add(1, 1) == 2"]}], {}, "lacks its `assert`"),
+        ([ADD | {"tests": ["assert pow(1, 1) == 1"]}], {}, "set `entry_point`"),
+        ([ADD | {"tests": [{"input": "1", "output": None}]}], {}, "each needs an `input` and an `output`"),
         ([ADD, ADD], {}, "line 2: the id add is used twice"),
         ([ADD], {"task_id": "sub", "completion": ""}, "no problem has the id sub"),
         ([ADD], {"task_id": "add", "text": RIGHT}, "`completion` must hold"),

@@ -145,10 +145,10 @@ def test_a_local_run_stays_on_loopback_and_prints_only_its_result(model_folder, 
     ("moment", "stop"),
     [
         ("trees", lambda pid: os.killpg(pid, signal.SIGINT)),
-        ("trees", lambda pid: os.kill(pid, signal.SIGTERM)),
+        ("start", lambda pid: os.kill(pid, signal.SIGTERM)),
         ("start", lambda pid: os.killpg(pid, signal.SIGINT)),
     ],
-    ids=["ctrl-c", "sigterm", "ctrl-c while starting"],
+    ids=["ctrl-c", "sigterm while starting", "ctrl-c while starting"],
 )
 def test_an_interrupted_run_leaves_no_process(model_folder, tmp_path, moment, stop):
     run = LocalRun(model_folder, tmp_path, "run.steps=9999", "warm_start=null", "eval.splits=[]")

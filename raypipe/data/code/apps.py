@@ -29,14 +29,14 @@ from math import ceil, exp, fabs, floor, gcd, log, log2, sqrt
 from typing import *
 """
 _SAME = """import math
-def same(value, expected, is_top=True):
-    if is_top and type(expected) is list and len(expected) == 1 and same(value, expected[0], False):
+def _same(value, expected, is_top=True):
+    if is_top and type(expected) is list and len(expected) == 1 and _same(value, expected[0], False):
         return True
     if isinstance(value, (list, tuple)) and type(expected) is list:
-        return len(value) == len(expected) and all(same(*pair, False) for pair in zip(value, expected))
+        return len(value) == len(expected) and all(_same(*pair, False) for pair in zip(value, expected))
     if type(value) is dict and type(expected) is dict:
         value, expected = ({str(key): item for key, item in each.items()} for each in (value, expected))
-        return value.keys() == expected.keys() and all(same(value[k], expected[k], False) for k in value)
+        return value.keys() == expected.keys() and all(_same(value[k], expected[k], False) for k in value)
     if type(expected) is float and type(value) in (int, float):
         return math.isclose(value, expected, rel_tol=1e-6, abs_tol=1e-6)
     return value == expected
@@ -64,6 +64,8 @@ def folder_records(folder: Folder) -> Iterator[Record]:
 def read_apps(record: Record) -> tuple[str, CodeTask]:
     tests, solutions = _nested(record, "input_output") or {}, _nested(record, "solutions") or [None]
     inputs, outputs = tests.get("inputs", []), tests.get("outputs", [])
+    if not isinstance(solutions, list) or type(solutions[0]) not in (str, type(None)):
+        raise ValueError("`solutions` must be a list of programs")
     if len(inputs) != len(outputs):
         raise ValueError(f"`input_output` has {len(inputs)} inputs and {len(outputs)} outputs")
     question, starter, name = record.text("question"), record.source("starter_code"), tests.get("fn_name")
@@ -79,10 +81,11 @@ def read_apps(record: Record) -> tuple[str, CodeTask]:
     if not name.isidentifier():
         raise ValueError("`fn_name` is not a name")
     asserts = tuple(
-        f"assert same({name}({', '.join(map(_literal, given))}), {_literal(expected)})"
+        f"assert _same({name}({', '.join(map(_literal, given))}), {_literal(expected)})"
         for given, expected in zip(inputs, outputs, strict=True)
     )
-    setup = f"if 'Solution' in globals():\n    {name} = lambda *arguments: Solution().{name}(*arguments)"
+    setup = f"if hasattr(globals().get('Solution'), '{name}'):\n"
+    setup += f"    {name} = lambda *arguments: Solution().{name}(*arguments)"
     question += "" if starter.strip() else f"\n\nName the function {name}."
     return question, CodeTask(tests=asserts, names=(name,), helpers=_SAME, setup=setup, **common)
 

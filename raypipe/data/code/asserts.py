@@ -17,21 +17,31 @@ def task_from_asserts(sources: Sequence[str], entry: str = "", **fields: Any) ->
     if any(is_check):
         statements = _unwrap_check(statements, is_check.index(True), entry)
 
-    helpers = fields.pop("helpers", "")
-    setup, reference = _parse(fields.get("setup", "")), _parse_if_possible(fields.get("reference") or "")
-    used = {node.id for node in _walk(statements) if isinstance(node, ast.Name)}
-    theirs = {each.name for each in reference if isinstance(each, ast.FunctionDef | ast.ClassDef)}
-    theirs |= _bound(each for each in setup if not isinstance(each, ast.Import | ast.ImportFrom))
-    outside = used - _bound(statements) - _bound(_parse(helpers), is_top_level=True)
-    dotted = {
-        node.value.id
-        for node in _walk(statements)
-        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)
+    helpers, setup = _parse(fields.pop("helpers", "")), _parse(fields.pop("setup", ""))
+    helpers += [each for each in setup if _is_import(each) or _is_self_contained(each)]
+    reference = _parse_if_possible(fields.get("reference") or "")
+    theirs = _bound(setup) | {
+        each.name for each in reference if isinstance(each, ast.FunctionDef | ast.ClassDef)
     }
+    outside = _used(statements) - _bound(statements) - _bound(helpers, is_top_level=True)
+    dotted = {getattr(node.value, "id", "") for node in _walk(statements) if isinstance(node, ast.Attribute)}
     modules = (outside - theirs) & dotted & sys.stdlib_module_names
-    names = (outside - modules - (vars(builtins).keys() - theirs)) | ({entry} & used)
-    helpers += "".join(f"\nimport {name}" for name in sorted(modules))
-    return CodeTask(tests=_split(statements, names), names=tuple(sorted(names)), helpers=helpers, **fields)
+    names = (outside - modules - (vars(builtins).keys() - theirs)) | ({entry} & _used(statements))
+    helpers += [each for each in statements if _is_import(each)] + _parse(
+        "\n".join(f"import {name}" for name in sorted(modules))
+    )
+    # Arguments are evaluated beside the program, so what they need must be defined there too.
+    given = _used(
+        node for node in _walk(statements) if isinstance(node, ast.Call) and _used([node.func]) & names
+    )
+    needed = [
+        each for each in statements if _is_import(each) or isinstance(each, ast.FunctionDef | ast.ClassDef)
+    ]
+    setup += [each for each in needed if _bound([each], is_top_level=True) & given - names]
+    tests = _split(statements, names)
+    return CodeTask(
+        tests, names=tuple(sorted(names)), helpers=_source(helpers), setup=_source(setup), **fields
+    )
 
 
 def _unwrap_check(statements: list[ast.stmt], place: int, entry: str) -> list[ast.stmt]:
@@ -49,32 +59,66 @@ def _unwrap_check(statements: list[ast.stmt], place: int, entry: str) -> list[as
 
 
 def _split(statements: list[ast.stmt], names: set[str]) -> tuple[str, ...]:
-    """A test ends with an assert and uses the program. One that does not use it joins its neighbour."""
+    """A test ends with a check and uses the program. One that does not use it joins its neighbour."""
+    checkers = {
+        each.name for each in statements if isinstance(each, ast.FunctionDef) and _checks(each, set())
+    }
+    if checkers - _used(statements):
+        raise ValueError("asserts must stand at the top level, or in `check(candidate)`")
     tests: list[list[ast.stmt]] = []
     pending: list[ast.stmt] = []
     for statement in statements:
         if isinstance(statement, ast.Assert) and isinstance(statement.test, ast.Constant):
             continue
+        if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Compare):
+            raise ValueError(f"`{ast.unparse(statement):.80}` lacks its `assert`")
         pending.append(statement)
-        if isinstance(statement, ast.FunctionDef) or not any(
-            isinstance(n, ast.Assert) for n in ast.walk(statement)
-        ):
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef) or not _checks(statement, checkers):
             continue
-        if any(isinstance(node, ast.Name) and node.id in names for node in _walk(pending)):
+        if _used(pending) & names:
             tests.append(pending)
         elif tests:
             tests[-1] += pending
+        elif not names:
+            raise ValueError(
+                "a test calls nothing but built-ins. If the function is named as one, set `entry_point`"
+            )
         else:
             continue
         pending = []
-    if any(isinstance(node, ast.Assert) for node in _walk(pending)) and any(
-        isinstance(each, ast.FunctionDef) for each in pending
-    ):
-        raise ValueError("asserts must stand at the top level, or in `check(candidate)`")
+    if _used(pending) & names:
+        raise ValueError(f"nothing is asserted after `{ast.unparse(pending[-1]):.80}`")
     for node in _walk(statements):
         if isinstance(node, ast.Assert):
             node.msg = None  # They are addressed to people.
-    return tuple("\n".join(map(ast.unparse, test)) for test in tests)
+    return tuple(map(_source, tests))
+
+
+def _checks(statement: ast.stmt, checkers: set[str]) -> bool:
+    return bool(_used([statement]) & checkers) or any(
+        isinstance(node, ast.Assert | ast.Raise) or getattr(node, "attr", "").startswith("assert")
+        for node in ast.walk(statement)
+    )
+
+
+def _is_import(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Import | ast.ImportFrom)
+
+
+def _is_self_contained(statement: ast.stmt) -> bool:
+    """A function that needs nothing of the program, and so can run where the program cannot touch it."""
+    outside = _used([statement]) - _bound([statement])
+    return (
+        isinstance(statement, ast.FunctionDef) and outside <= vars(builtins).keys() | sys.stdlib_module_names
+    )
+
+
+def _used(nodes: Iterable[ast.AST]) -> set[str]:
+    return {node.id for node in _walk(nodes) if isinstance(node, ast.Name)}
+
+
+def _source(statements: Iterable[ast.stmt]) -> str:
+    return "\n".join(map(ast.unparse, statements))
 
 
 def _bound(statements: Iterable[ast.stmt], is_top_level: bool = False) -> set[str]:
@@ -92,7 +136,7 @@ def _bound(statements: Iterable[ast.stmt], is_top_level: bool = False) -> set[st
     return names
 
 
-def _walk(statements: Iterable[ast.stmt]) -> Iterable[ast.AST]:
+def _walk(statements: Iterable[ast.AST]) -> Iterable[ast.AST]:
     return (node for statement in statements for node in ast.walk(statement))
 
 

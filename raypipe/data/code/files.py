@@ -1,5 +1,6 @@
 """Reads programming problems, telling the layout from each row's keys."""
 
+import ast
 from collections.abc import Callable, Iterator
 
 from raypipe.data.code.apps import folder_records, read_apps
@@ -37,7 +38,10 @@ def holds_code(location: str) -> bool:
 
 
 def code_problem(record: Record, dataset: str, row: int) -> Problem:
-    read = next((read for key, read in _LAYOUTS.items() if key in record.fields), None)
+    keys = sorted(
+        _LAYOUTS.keys() & record.fields, key=lambda key: (record.first(key) is None, [*_LAYOUTS].index(key))
+    )
+    read = _LAYOUTS[keys[0]] if keys else None
     if read is None:
         raise record.error(
             f"not a programming problem: it has no `tests` (found: {', '.join(record.fields)})."
@@ -90,10 +94,13 @@ def _mbpp(record: Record) -> tuple[str, CodeTask]:
 
 def _plain(record: Record) -> tuple[str, CodeTask]:
     question, tests = record.text("question", "prompt", "text"), record.first("tests")
+    if isinstance(tests, str) and tests.lstrip().startswith("["):  # A list in a table's cell.
+        tests = ast.literal_eval(tests.strip())
+        record = Record(record.place, record.fields | {"tests": tests})
     reference, buggy = record.source("solution", "reference") or None, record.source("buggy") or None
     if isinstance(tests, list) and tests and all(isinstance(each, dict) for each in tests):
         pairs = (Record(record.place, each) for each in tests)
-        if not all("output" in each for each in tests):
+        if not all("input" in each and each.get("output") is not None for each in tests):
             raise ValueError("each needs an `input` and an `output`")
         cases = tuple((each.source("input"), each.source("output")) for each in pairs)
         task = CodeTask(cases=cases, reference=reference, buggy=buggy)

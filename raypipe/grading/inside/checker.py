@@ -5,6 +5,7 @@ noted and gets a blank, so that a pass with no results at all finds the calls to
 """
 
 import ast
+import builtins
 import json
 import os
 import random
@@ -15,6 +16,8 @@ from contextlib import suppress
 from typing import Any
 
 from raypipe.grading.inside.values import decode, encode
+
+_PLAIN_METHODS = {name for kind in (str, bytes, list, dict, set, int, float) for name in dir(kind)}
 
 
 class _Blank:
@@ -31,7 +34,7 @@ class _Blank:
 
 
 class _Failed(BaseException):
-    """The program gave no value. A test that expects an error cannot catch this."""
+    """The program gave no value, nor an error that a test could expect."""
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -47,6 +50,8 @@ class _Rewriter(ast.NodeTransformer):
             return wrapper
         root = node
         while isinstance(root, (ast.Call, ast.Attribute)):
+            if _is_method_of_a_result(root):
+                return self.generic_visit(node)
             root = root.func if isinstance(root, ast.Call) else root.value
         if not (isinstance(root, ast.Name) and isinstance(root.ctx, ast.Load) and root.id in self._names):
             return self.generic_visit(node)
@@ -94,13 +99,16 @@ class _Checker:
             return _Blank()
         try:
             result = json.loads(self._results[numbered])
-            if "error" in result:
-                raise _Failed(str(result["error"])[:1000])
-            value = decode(result["value"])
-            self._last = f"It returned {_shown(value)}"
+            if "error" not in result:
+                value = decode(result["value"])
+                self._last = f"It returned {_shown(value)}"
+                return value
+            self._last = str(result["error"])[:1000] or "It raised an error."
+            kind = getattr(builtins, result.get("kind", ""), _Failed)
+            error = kind.__new__(kind) if issubclass(kind, Exception) else _Failed(self._last)
         except Exception:
             raise _Failed("Its result could not be read.") from None
-        return value
+        raise error
 
 
 def check(job: "dict[str, Any]") -> None:
@@ -108,6 +116,15 @@ def check(job: "dict[str, Any]") -> None:
     checker = _Checker(job)
     failures = [checker.run(test) for test in job["tests"]]
     print(json.dumps({"calls": checker.calls, "failures": failures}), file=report, flush=True)
+
+
+def _is_method_of_a_result(node: Any) -> bool:
+    """As in f(1).startswith("a"), whose "a" the program must not see. Not as in Stack().pop()."""
+    if not (
+        isinstance(node, ast.Attribute) and node.attr in _PLAIN_METHODS and isinstance(node.value, ast.Call)
+    ):
+        return False
+    return not getattr(node.value.func, "id", "")[:1].isupper()
 
 
 def _shown(value: Any) -> str:

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import random
 import sys
 import traceback
 from typing import Any
@@ -10,11 +11,14 @@ from typing import Any
 from raypipe.grading.inside.values import decode, encode
 
 _FILE = "program.py"
+_STREAMS: "dict[Any, Any]" = {"/dev/stdin": 0, "/dev/stdout": 1}
 
 
 def run_script(job: "dict[str, Any]") -> None:
     """A program that reads its standard input, and prints."""
     names = vars(sys.modules["__main__"])
+    names["open"] = lambda file, *rest, **options: open(_STREAMS.get(file, file), *rest, **options)  # noqa: PTH123, SIM115
+    random.seed(0)
     try:
         exec(job["prelude"], names)
         exec(compile(job["program"], _FILE, "exec"), names)
@@ -29,6 +33,7 @@ def run_calls(job: "dict[str, Any]") -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     sys.modules["program"] = module = type(sys)("program")
     names, failure = vars(module), None
+    random.seed(0)
     try:
         exec(job["prelude"], names)
         exec(compile(job["program"], _FILE, "exec"), names)
@@ -43,7 +48,8 @@ def run_calls(job: "dict[str, Any]") -> None:
                 {"error": failure} if failure else {"value": encode(eval(source, {**names, **given}))}
             )
         except BaseException as error:
-            line = dumps({"error": _describe(error)})
+            kind = next(each.__name__ for each in type(error).__mro__ if each.__module__ == "builtins")
+            line = dumps({"error": _describe(error), "kind": kind})
         results.write(line + "\n")
         results.flush()
     os._exit(0)  # Without waiting for the program's threads.

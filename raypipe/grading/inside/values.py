@@ -1,15 +1,22 @@
 """Plain values as JSON. Nothing of an object's behaviour survives the trip."""
 
+from collections import deque
+from collections.abc import Iterator, MappingView
+from itertools import islice
 from typing import Any
 
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_MOST_ITEMS = 100_000
 
 
 class Opaque:
-    """What is not a plain value. It equals nothing, and keeps only its truth, as of a regex's match."""
+    """What is not a plain value. It equals nothing, and keeps only its truth and any items."""
 
-    def __init__(self, name: str, truth: bool) -> None:
-        self._name, self._truth = str(name), bool(truth)
+    def __init__(self, name: str, truth: bool, items: Any = None) -> None:
+        self._name, self._truth, self._items = str(name), bool(truth), decode(items)
+
+    def __iter__(self) -> Any:
+        return iter(self._items)
 
     def __bool__(self) -> bool:
         return self._truth
@@ -33,6 +40,8 @@ def encode(value: Any, strict: bool = False) -> Any:
             return [name, *(encode(item, strict) for item in value)]
     if strict:
         raise TypeError("not a plain value")
+    if isinstance(value, (Iterator, MappingView, range, deque)):
+        return ["opaque", type(value).__name__, bool(value), encode(list(islice(value, _MOST_ITEMS)))]  # type: ignore[arg-type]
     return ["opaque", type(value).__name__, bool(value)]
 
 
