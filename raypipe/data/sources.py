@@ -16,7 +16,7 @@ from pyarrow import fs
 
 from raypipe.errors import InputError
 from raypipe.secrets import redact
-from raypipe.storage import open_bytes, resolve
+from raypipe.storage import expand, open_bytes, resolve
 
 DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, tarfile.TarError)
 
@@ -35,7 +35,7 @@ class Source:
 
 def split_mapping(location: str) -> tuple[str, dict[str, str]]:
     """FILE#question=Frage,answer=Antwort says which columns hold what."""
-    if not (found := _MAPPING.search(location)) or _kind(location) != fs.FileType.NotFound:
+    if not (found := _MAPPING.search(location)) or ("://" not in location and expand(location).exists()):
         return location, {}
     pairs = [unquote(pair).lower().partition("=") for pair in found[1].split(",")]
     return location[: found.start()], {ours.strip(): theirs.strip() for ours, _, theirs in pairs}

@@ -6,9 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rich.console import Console
-from rich.progress import track
-
 from raypipe.config.recipe import LlmJudgeConfig, ScoreSettings
 from raypipe.data.splits import dataset_names
 from raypipe.errors import InputError, RunError
@@ -19,6 +16,7 @@ from raypipe.evaluation.report import make_report
 from raypipe.judging.base import verdict_without_judge
 from raypipe.judging.service import LlmJudge, check_judge, judge_identity
 from raypipe.runs.directory import public_values
+from raypipe.runs.display import counting
 from raypipe.runs.labels import Label, flat_values, metric_names
 from raypipe.runs.layout import check_engine, settle_judge, this_machine
 from raypipe.runs.tracking import Tracker
@@ -78,10 +76,11 @@ async def _judge(config: LlmJudgeConfig, predictions: list[Prediction]) -> list[
         check_engine("llm_judge", config.engine)
     judge, judged = LlmJudge(config), []
     try:
-        for start in track(
-            range(0, len(predictions), _JUDGED_A_PART), "Judging", console=Console(stderr=True)
-        ):
-            judged += await judge_all(judge.verdict, predictions[start : start + _JUDGED_A_PART])
+        starts = range(0, len(predictions), _JUDGED_A_PART)
+        with counting("Judging", len(starts)) as advance:
+            for start in starts:
+                judged += await judge_all(judge.verdict, predictions[start : start + _JUDGED_A_PART])
+                advance()
     finally:
         await judge.close()
     return judged

@@ -2,6 +2,7 @@ import gzip
 import io
 import json
 import tarfile
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -130,6 +131,7 @@ def test_a_cell_stays_text_and_columns_can_be_mapped(tmp_path):
     file = saved(tmp_path, b"Frage;question;Antwort\nWer?;not this;007\nWann?;nor this;1990\n", "a#b=c")
     problems = read_problems(f"{file}#question=frage,answer=Antwort", "d")
     assert [(p.question, p.answers) for p in problems] == [("Wer?", ("007",)), ("Wann?", ("1990",))]
+    assert read_problems(f"{Path(file).as_uri()}#question=frage,answer=Antwort", "d") == problems
 
 
 @pytest.mark.parametrize(

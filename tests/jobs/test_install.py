@@ -49,13 +49,16 @@ def test_a_wheel_trains_the_quickstart_with_no_compiler_at_hand(tmp_path):
             and not (tmp_path / "bin" / tool.name).is_symlink()
         ):
             (tmp_path / "bin" / tool.name).symlink_to(tool)
-    settings = ["run.steps=2", "eval.limit=32"]
+    settings = ["run.steps=1", "eval.limit=4", "flow.groups_per_step=2"]
+    settings += ["warm_start={demonstrations: 4, epochs: 4}"]
     environment = os.environ | {"PATH": str(tmp_path / "bin")}
     summary = json.loads(
         call(raypipe, "train", "quickstart", *settings, "--json", cwd=tmp_path, env=environment)
     )
-    assert (summary["status"], [entry["step"] for entry in summary["eval"]]) == ("finished", [0, 2])
-    assert summary["eval"][0]["well_formed"] >= 0.8
+    assert (summary["status"], [entry["step"] for entry in summary["eval"]]) == ("finished", [0, 1])
+    start, step = map(json.loads, Path(summary["dir"], "metrics.jsonl").read_text().splitlines())
+    assert start["warm_start/last_loss"] < start["warm_start/first_loss"] / 2
+    assert step["learner/sampler_gap"] < 0.1
     assert Path(summary["dir"]).parent == tmp_path / "runs"
 
 
