@@ -4,6 +4,8 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
+from unittest.mock import patch
 
 import psutil
 
@@ -45,11 +47,11 @@ def connect() -> Iterator[str | None]:
     others = set(psutil.Process().children(recursive=True))
     try:
         if not is_local():
-            ray.init()
+            _init()
             yield None
         else:
             with _no_plain_http():
-                context = ray.init(
+                context = _init(
                     address="local",
                     include_dashboard=True,
                     runtime_env={"worker_process_setup_hook": f"{__name__}.restore_proxy"},
@@ -63,7 +65,20 @@ def connect() -> Iterator[str | None]:
             _end(ours)
 
 
+def _init(**options: Any) -> Any:
+    import ray
+
+    # Ray's own handler raises at whatever line is running, where that can be swallowed and the signal lost.
+    with patch("ray._private.utils.set_sigterm_handler"):
+        return ray.init(**options)
+
+
 def _end(processes: set[psutil.Process]) -> None:
+    """With what they have started since they were listed: the dashboard restarts its parts as they stop."""
+    for process in list(processes):
+        with suppress(psutil.NoSuchProcess):
+            process.suspend()
+            processes.update(process.children(recursive=True))
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()

@@ -68,7 +68,7 @@ def _on_ray(
     display.note(f"Run directory: {record.summary['dir']}")
     display.status("Starting Ray")
     with connect() as dashboard:
-        interruption.listen()  # ray.init has put in a handler of its own.
+        interruption.listen()  # Ray's core has put in a handler of its own.
         from actors.roles import Roles
 
         if dashboard:
