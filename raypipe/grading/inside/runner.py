@@ -17,7 +17,7 @@ _STREAMS: "dict[Any, Any]" = {"/dev/stdin": 0, "/dev/stdout": 1}
 def run_script(job: "dict[str, Any]") -> None:
     """A program that reads its standard input, and prints."""
     names = vars(sys.modules["__main__"])
-    names["open"] = lambda file, *rest, **options: open(_STREAMS.get(file, file), *rest, **options)  # noqa: PTH123, SIM115
+    names["open"] = _open
     random.seed(0)
     try:
         exec(job["prelude"], names)
@@ -53,6 +53,11 @@ def run_calls(job: "dict[str, Any]") -> None:
         results.write(line + "\n")
         results.flush()
     os._exit(0)  # Without waiting for the program's threads.
+
+
+def _open(file: Any, *rest: Any, **options: Any) -> Any:
+    """The sandbox has no such paths."""
+    return open(_STREAMS.get(file, file), *rest, **options)  # noqa: PTH123
 
 
 def _describe(error: BaseException) -> str:
