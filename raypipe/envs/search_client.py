@@ -2,12 +2,11 @@
 
 import asyncio
 
-from tenacity import AsyncRetrying, stop_after_attempt, wait_random_exponential
-
 from raypipe.config.recipe import ToolsConfig
 from raypipe.data.problem import Passage
 from raypipe.envs.search import Search
 from raypipe.errors import Outage
+from raypipe.retries import retrying
 from raypipe.secrets import redact
 from raypipe.shared_calls import SharedCalls
 
@@ -26,11 +25,8 @@ class SearchClient:
             return await asyncio.wait_for(self._service(query), self._config.timeout_s)
 
         attempts = self._config.attempts
-        retrying = AsyncRetrying(
-            stop=stop_after_attempt(attempts), wait=wait_random_exponential(0.5, 10), reraise=True
-        )
         try:
-            return await retrying(once)
+            return await retrying(attempts)(once)
         except Exception as error:
             late = f"no reply within tools.timeout_s = {self._config.timeout_s:g} s"
             cause = late if isinstance(error, TimeoutError) else repr(getattr(error, "cause", error))

@@ -8,12 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
-
 from raypipe import fingerprints
 from raypipe.data.problem import CodeTask
 from raypipe.errors import UnfitProblem, Unscored
 from raypipe.grading.outputs import same_output
+from raypipe.retries import retrying
 from raypipe.sandbox.base import Ran, Sandbox
 
 _MOST_ROUNDS = 200  # A call that a test reaches only through another's result needs a further round.
@@ -101,13 +100,9 @@ class Grader:
             raise Unscored(f"its tests could not be run ({_ending(ran)})") from None
 
     async def _run(self, module: str, function: str, job: dict[str, Any], stdin: str = "") -> Ran:
-        retrying = AsyncRetrying(
-            retry=retry_if_exception_type(Unscored),
-            stop=stop_after_attempt(self._attempts),
-            wait=wait_random_exponential(0.5, 10),
-            reraise=True,
+        return await retrying(self._attempts, Unscored)(
+            self._sandbox.run, f"{_loader(module)}.{function}({job!a})", stdin
         )
-        return await retrying(self._sandbox.run, f"{_loader(module)}.{function}({job!a})", stdin)
 
 
 @cache

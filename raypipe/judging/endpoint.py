@@ -6,13 +6,13 @@ import time
 from typing import Any
 
 import httpx
-from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
 from raypipe.config.recipe import LlmJudgeConfig
 from raypipe.errors import InputError, RunError, Unscored
 from raypipe.http import retry_after
 from raypipe.judging.base import Case
 from raypipe.judging.prompt import messages, read_verdict
+from raypipe.retries import retrying
 from raypipe.secrets import redact
 
 _KEY_VARIABLE = "RAYPIPE_JUDGE_KEY"
@@ -58,14 +58,8 @@ class EndpointJudge:
         self._not_before = 0.0  # A Retry-After holds back every request, not only the one that got it.
 
     async def probability(self, case: Case) -> float:
-        retrying = AsyncRetrying(
-            retry=retry_if_exception_type(_Passing),
-            stop=stop_after_attempt(self._config.attempts),
-            wait=wait_random_exponential(0.5, 10),
-            reraise=True,
-        )
         try:
-            return float(await retrying(self._ask, case))
+            return float(await retrying(self._config.attempts, _Passing)(self._ask, case))
         except _Passing as error:
             raise Unscored(str(error)) from None
 

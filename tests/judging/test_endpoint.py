@@ -6,10 +6,10 @@ from email.utils import formatdate
 import pytest
 from tenacity import wait_none
 
+from raypipe import retries
 from raypipe.config.recipe import LlmJudgeConfig
 from raypipe.errors import InputError, RunError, Unscored
 from raypipe.http import retry_after
-from raypipe.judging import endpoint
 from raypipe.judging.base import Case
 from raypipe.judging.service import LlmJudge
 from tests.judge_server import completion, judge_server
@@ -21,7 +21,7 @@ KEY = "sk-not/for-logs"
 def fresh(monkeypatch, tmp_path):
     monkeypatch.setenv("RAYPIPE_HOME", str(tmp_path))
     monkeypatch.setenv("RAYPIPE_JUDGE_KEY", KEY)
-    monkeypatch.setattr(endpoint, "wait_random_exponential", lambda *_: wait_none())
+    monkeypatch.setattr(retries, "wait_random_exponential", lambda *_: wait_none())
 
 
 def ask(server, *predictions, **settings):
