@@ -14,7 +14,7 @@ from actors.tools import grade_through, search_through
 from actors.waiting import within
 from actors.weight_transfer import fetch
 from raypipe.agent import Agent, together
-from raypipe.config.recipe import CodeEnvConfig, WarmStartConfig
+from raypipe.config.recipe import WarmStartConfig
 from raypipe.data.problem import Problem
 from raypipe.engines.base import NO_WEIGHTS
 from raypipe.engines.choice import start_engine
@@ -24,7 +24,7 @@ from raypipe.envs.search import SearchEnv
 from raypipe.errors import Outage, UnfitProblem, Unscored
 from raypipe.evaluation.predictions import Prediction, predict
 from raypipe.evaluation.programs import predict_programs
-from raypipe.method import make_expansion
+from raypipe.method import make_env, make_expansion
 from raypipe.runs.layout import Layout
 from raypipe.seeds import derive_seed
 from raypipe.text import Codec
@@ -42,7 +42,6 @@ class Generator:
         self._seed, self._timeout_s = recipe.run.seed, recipe.run.timeout_s
         self._config, self._lease_s = recipe.generator, recipe.flow.lease_s
         self._queue, self._store, self._judges = links.queue, links.store, itertools.cycle(links.judges)
-        self._expansion = make_expansion(recipe.expansion)
         self._activity = Activity(links.run, name)
         self._growing: set[asyncio.Task[None]] = set()
         self._turn = asyncio.Lock()  # Held to take work or change weights, and through a whole evaluation.
@@ -55,11 +54,8 @@ class Generator:
         self._engine = start_engine(
             recipe.model, codec, self._config, recipe.env.max_context_tokens, is_fixed=self._store is None
         )
-        self._env = (
-            CodeEnv(recipe.env, codec, grade_through(self._tools, self._timeout_s))
-            if isinstance(recipe.env, CodeEnvConfig)
-            else SearchEnv(recipe.env, codec, search_through(self._tools, self._timeout_s))
-        )
+        through = grade_through if recipe.is_code else search_through
+        self._env = make_env(recipe.env, codec, through(self._tools, self._timeout_s))
         self._activity("waiting for weights")
 
     async def retire(self) -> None:
@@ -78,12 +74,14 @@ class Generator:
     ) -> list[list[Node]]:
         if isinstance(self._env, CodeEnv):
             return await derive_programs(self._env, problems, config.demonstrations or 0, self._seed)
+        assert isinstance(self._env, SearchEnv)
         return await (
             play_all(self._env, scripts) if scripts else derive(self._env, problems, config, self._seed)
         )
 
     async def run(self) -> None:
         """Works until it is killed, and raises if anything but an outage goes wrong."""
+        self._expansion = make_expansion(self._layout.recipe.expansion)
         await together([self._follow_weights(), self._take_work()])
 
     async def evaluate(self, version: int, problems: list[Problem]) -> list[Prediction]:

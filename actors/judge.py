@@ -15,12 +15,11 @@ from raypipe.tree_arrow import from_table, to_table
 
 
 class Judge:
-    def __init__(self, config: RewardConfig, queue: Any) -> None:
-        self._config, self._queue = config, queue
-        self._reward = make_reward(config, Scorers())
+    def __init__(self, config: RewardConfig, model: str, queue: Any) -> None:
+        self._config, self._model, self._queue = config, model, queue
 
     async def connect(self, scorers: Scorers) -> None:
-        self._reward = make_reward(self._config, scorers)
+        self._reward = make_reward(self._config, scorers, self._model)
 
     async def judge(self, work: Work, table: pa.Table, seconds: dict[str, float]) -> None:
         started = time.monotonic()

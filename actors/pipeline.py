@@ -31,7 +31,8 @@ class Pipeline:
         queue = self._queue = roles.start("queue", Queue, roles.name, self._inputs.train, recipe)
         store = roles.start("weights", WeightStore)
         judges = [
-            roles.start(f"judge-{n}", Judge, recipe.reward, queue) for n in range(recipe.judges.workers)
+            roles.start(f"judge-{n}", Judge, recipe.reward, recipe.model.name, queue)
+            for n in range(recipe.judges.workers)
         ]
         links = LearnerLinks(roles.name, self._inputs.directory.folder.location, queue, store, roles.mailbox)
         learner = roles.call("run the learner", fit, roles.layout, links)

@@ -89,12 +89,14 @@ class Roles:
         recipe = self._recipe
         self._display.note(f"{self.name}: the {recipe.generator.engine} engine, on {recipe.model.device}")
         self._display.status(
-            "Starting the roles" + ", and building the index if it is new" * (not recipe.is_code)
+            "Starting the roles" + ", and building the index if it is new" * bool(recipe.index)
         )
         self.mailbox = Mailbox(actor_options=beside_the_driver() | {"name": f"{self.name}/events"})
         self._actors["events"] = self.mailbox.actor
         self.start("host", Host, max_concurrency=3)  # Ray Serve, Ray Train and the health check.
-        self._tools = [self._start_tool(number) for number in range(recipe.tools.workers)]
+        self._tools = [
+            self._start_tool(number) for number in range(recipe.tools.workers * (recipe.env.kind != "plugin"))
+        ]
         self._connection = asyncio.ensure_future(self._connect())
         ending = first_of(work(), together([self._connection, self._watch(), self._listen(), self._place()]))
         task = asyncio.ensure_future(ending)
@@ -115,7 +117,7 @@ class Roles:
         recipe = self._recipe
         if recipe.is_code:
             return self.start(f"sandbox-{number}", CodeTool, self.name, recipe.sandbox, recipe.tools)
-        return self.start(f"search-{number}", SearchTool, self.name, recipe.tools)
+        return self.start(f"search-{number}", SearchTool, self.name, recipe.retriever, recipe.tools)
 
     async def _connect(self) -> Scorers:
         layout, seconds, applications = self.layout, self._recipe.run.timeout_s, []

@@ -9,19 +9,25 @@ from typing import Any
 
 from actors.metrics import Metrics
 from actors.waiting import within
-from raypipe.config.recipe import SandboxConfig, ToolsConfig
+from raypipe.config.recipe import SandboxConfig
+from raypipe.config.search import IndexConfig, RetrieverConfig, ToolsConfig
 from raypipe.data.problem import CodeTask, Passage
 from raypipe.envs.search import Search
-from raypipe.envs.search_client import SearchClient
 from raypipe.grading.grader import Grade, Grader, Verdict
 from raypipe.sandbox.choice import start_sandbox
+from raypipe.search.choice import outside_search
+from raypipe.search.client import SearchClient
+from raypipe.search.web_cache import plain_query
 
 
 class SearchTool:
-    def __init__(self, run: str, config: ToolsConfig) -> None:
-        self._metrics = Metrics(run)
-        self._client = SearchClient(self._ask_retriever, config)
-        self._connected = asyncio.Event()
+    def __init__(self, run: str, retriever: RetrieverConfig, config: ToolsConfig) -> None:
+        self._metrics, self._connected = Metrics(run), asyncio.Event()
+        if isinstance(retriever, IndexConfig):
+            self._search: Search = SearchClient(self._ask_retriever, config).search
+        else:
+            self._search = outside_search(retriever, config)
+            self._connected.set()
 
     async def connect(self, retriever: Any) -> None:
         self._retriever = retriever
@@ -31,7 +37,7 @@ class SearchTool:
         await self._connected.wait()  # The roles start side by side, and an index may take long to build.
         started = time.monotonic()
         try:
-            return await self._client.search(query)
+            return await self._search(query)
         finally:
             self._metrics.tool_call(time.monotonic() - started)
 
@@ -64,7 +70,7 @@ def grade_through(tools: Sequence[Any], seconds: float) -> Grade:
 def search_through(tools: Sequence[Any], seconds: float) -> Search:
     async def search(query: str) -> list[Passage]:
         # A query always goes to the same tool, so the pool's caches do not overlap.
-        tool = tools[zlib.crc32(query.encode()) % len(tools)]
+        tool = tools[zlib.crc32(plain_query(query).encode()) % len(tools)]
         return await within(seconds, "a search tool", tool.search.remote(query))
 
     return search

@@ -1,6 +1,6 @@
 """The `raypipe` command."""
 
-from jobs import code, compare, data, plan, score, train
+from jobs import cache, code, compare, data, index, plan, score, serve, train
 from jobs.command import new_app
 from jobs.eval import evaluate
 
@@ -11,6 +11,9 @@ app.command("eval")(evaluate)
 app.command()(score.score)
 app.command()(compare.compare)
 app.add_typer(data.app, name="data")
+app.add_typer(index.app, name="index")
+app.add_typer(cache.app, name="cache")
+app.add_typer(serve.app, name="serve")
 app.add_typer(code.app, name="code")
 
 if __name__ == "__main__":

@@ -37,6 +37,16 @@ def files_and_overrides(arguments: Sequence[str]) -> tuple[list[str], list[str]]
     return [each for each in arguments if each not in overrides], overrides
 
 
+def say(text: str) -> None:
+    """Progress, which stays out of the result."""
+    print(redact(text), file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """A passage or a model's words must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+
+
 def print_result(result: dict[str, Any], in_words: str, as_json: bool) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     print(json.dumps(result) if as_json else in_words.encode(encoding, "backslashreplace").decode(encoding))

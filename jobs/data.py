@@ -1,16 +1,18 @@
 """Work on datasets: `raypipe data`, or `python -m jobs.data`."""
 
 import json
+import sys
 from typing import Annotated, Any
 
 import typer
 
-from jobs.command import AsJson, exit_status, new_app, print_result
+from jobs.command import AsJson, exit_status, new_app, print_result, printable, say
 from raypipe.errors import InputError
 
 app = new_app()
 
 _LISTED = 10
+_ASKING_BYTES = 1e9
 _FINDINGS = {
     "bad": "Bad rows, which stop any other command",
     "set_aside": "Set aside",
@@ -66,7 +68,36 @@ def _in_words(report: dict[str, Any], is_measured: bool) -> str:
     for name, title in _FINDINGS.items():
         if count := report[name]["count"]:
             lines += ["", f"{title}: {count}", *(f"  {row}" for row in report[name]["rows"][:_LISTED])]
-    return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
+    return printable("\n".join(lines))
+
+
+@app.command()
+def pull(
+    names: Annotated[
+        list[str], typer.Argument(help="Datasets such as nq or wiki-18, single files, or recipes.")
+    ],
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask before fetching over 1 GB.")] = False,
+    size_only: Annotated[bool, typer.Option("--size-only", help="Fetch nothing.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Fetch the papers' datasets from the Hugging Face hub. Recipes then name them as pulled:NAME."""
+    with exit_status():
+        from raypipe.data import pulling
+        from raypipe.storage import PULLED, absolute
+
+        files = pulling.files_named(names)
+        downloads = pulling.plan_downloads(files)
+        size = sum(sum(each.sizes) for each in downloads)
+        for each in downloads:
+            say(f"{each.name}: {sum(each.sizes) / 1e6:,.1f} MB")
+        say(f"{size / 1e6:,.1f} MB to fetch, into {absolute(PULLED)}")
+        is_large = size > _ASKING_BYTES and not (yes or size_only)
+        if is_large and sys.stdin.isatty() and not typer.confirm("Go on?", err=True):
+            raise KeyboardInterrupt
+        for each in () if size_only else downloads:
+            pulling.pull(each)
+        paths = {PULLED + name: absolute(PULLED + name) for name in ([] if size_only else files)}
+        print_result({"bytes": size, "files": paths}, "\n".join(paths) or "Nothing was fetched.", as_json)
 
 
 @app.command()

@@ -13,13 +13,17 @@ from pyarrow import fs
 from raypipe.errors import InputError
 from raypipe.secrets import redact
 
+PULLED = "pulled:"  # Before the name of a file that `raypipe data pull` fetches.
+
 
 def home() -> Path:
-    """Where the things that outlive a run are kept: indexes and the local MLflow store."""
+    """Where the things that outlive a run are kept: data, indexes, caches and the local MLflow store."""
     return Path(os.environ.get("RAYPIPE_HOME") or "~/.raypipe").expanduser().absolute()
 
 
 def expand(path: str) -> Path:
+    if path.startswith(PULLED):
+        return home() / "data" / path.removeprefix(PULLED)
     try:
         return Path(path).expanduser()
     except RuntimeError:  # A name such as ~notes, which is nobody's home.
@@ -49,6 +53,10 @@ def open_bytes(location: str) -> pa.NativeFile:
             return filesystem.open_input_file(path)
     except OSError as error:
         raise InputError(redact(f"Cannot read {location}: {error}")) from None
+    if location.startswith(PULLED):
+        raise InputError(
+            f"{location} is not here yet. Run `raypipe data pull {location.removeprefix(PULLED)}`."
+        )
     cause = "is a folder, not a file" if kind == fs.FileType.Directory else "does not exist"
     raise InputError(redact(f"{location} {cause}. Check the path."))
 

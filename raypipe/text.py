@@ -37,6 +37,10 @@ class Codec:
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
+    def decode_action(self, ids: Sequence[int]) -> str:
+        """Without the end-of-text token that may have ended it."""
+        return self.decode(ids[:-1] if ids and ids[-1] in self.eos_ids else ids)
+
     def encode_chat(self, messages: Sequence[dict[str, str]], **template_options: Any) -> list[int]:
         """The prompt that ends where the assistant starts to write."""
         if self.tokenizer.chat_template is None:

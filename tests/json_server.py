@@ -1,4 +1,4 @@
-"""A loopback server that answers each POST of JSON as a test tells it to."""
+"""A loopback server that answers each request as a test tells it to."""
 
 import json
 import threading
@@ -10,24 +10,30 @@ from types import SimpleNamespace
 
 @contextmanager
 def json_server(reply):
-    """`reply` takes the request, and returns a status, headers and a body."""
-    seen = SimpleNamespace(requests=[], url=None)
+    """`reply` takes the request, and returns a status, headers and a body: bytes, or else JSON."""
+    seen = SimpleNamespace(requests=[], url=None, root=None)
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["content-length"])))
             request = SimpleNamespace(
-                path=self.path, key=self.headers["authorization"], at=time.monotonic(), body=body
+                method=self.command,
+                path=self.path,
+                headers=self.headers,
+                key=self.headers["authorization"],
+                at=time.monotonic(),
+                body=json.loads(self.rfile.read(int(self.headers["content-length"] or 0)) or "null"),
             )
             seen.requests.append(request)
             status, headers, answer = reply(request)
-            content = json.dumps(answer).encode()
+            content = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
             with suppress(ConnectionError):
                 self.send_response(status)
                 for name, value in (headers | {"content-length": len(content)}).items():
                     self.send_header(name, str(value))
                 self.end_headers()
-                self.wfile.write(content)
+                self.wfile.write(b"" if self.command == "HEAD" else content)
+
+        do_GET = do_HEAD = do_POST
 
         def log_message(self, *_):
             pass
@@ -36,7 +42,8 @@ def json_server(reply):
         request_queue_size = 128
 
     with Server(("127.0.0.1", 0), Handler) as server:
-        seen.url = f"http://127.0.0.1:{server.server_port}/v1"
+        seen.root = f"http://127.0.0.1:{server.server_port}"
+        seen.url = f"{seen.root}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield seen

@@ -3,7 +3,7 @@
 run:
   steps: 156
   checkpoint_every: 26
-  timeout_s: 14400  # The first run builds the index.
+  timeout_s: 14400  # The first run reads the whole corpus.
 model:
   device: cuda
   precision: bf16
@@ -15,7 +15,7 @@ data:
     - /mnt/shared/data/bapo/musique_test.jsonl
     - /mnt/shared/data/bapo/2wiki_test.jsonl
     - /mnt/shared/data/bapo/bamboogle_test.jsonl
-  corpus: /mnt/shared/data/wiki-18.jsonl
+  corpus: pulled:wiki-18-corpus
   epochs: 2
 env:
   dialect: bapo
@@ -45,6 +45,7 @@ generator:
 retriever:
   kind: dense
   encoder: intfloat/e5-base-v2
+  index: pulled:wiki-18-index
   top_k: 5
   gpus: 4
 tools:

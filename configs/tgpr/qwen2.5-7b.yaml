@@ -9,9 +9,9 @@ model:
   device: cuda
   precision: bf16
 data:
-  train: [/mnt/shared/data/mbpp.jsonl, /mnt/shared/data/apps-train.jsonl]
-  validation: /mnt/shared/data/mbpp.jsonl
-  test: [/mnt/shared/data/mbpp.jsonl, /mnt/shared/data/apps-test.jsonl, /mnt/shared/data/HumanEval.jsonl.gz]
+  train: [pulled:mbpp-train, pulled:apps-train]
+  validation: pulled:mbpp-validation
+  test: [pulled:mbpp-test, pulled:apps-test, pulled:humaneval-test]
   epochs: 5
 env:
   kind: code

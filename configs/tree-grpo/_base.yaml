@@ -8,7 +8,7 @@ model:
   device: cuda
   precision: bf16
 data:
-  corpus: /mnt/shared/data/wiki-18.jsonl
+  corpus: pulled:wiki-18-corpus
   validation_share: 0  # The authors train on every question.
   epochs: 2
 env:
@@ -35,6 +35,7 @@ generator:
 retriever:
   kind: dense
   encoder: intfloat/e5-base-v2
+  index: pulled:wiki-18-index
   top_k: 3
   gpus: 4
 tools:

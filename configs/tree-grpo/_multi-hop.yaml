@@ -1,8 +1,8 @@
-# FlashRAG's JSON Lines, each file named for its dataset and split. Where there is no test split, dev serves.
+# FlashRAG's files, which `raypipe data pull` fetches. Where there is no test split, dev serves.
 data:
-  train: /mnt/shared/data/hotpotqa-train.jsonl
+  train: pulled:hotpotqa-train
   test:
-    - /mnt/shared/data/hotpotqa-dev.jsonl
-    - /mnt/shared/data/2wikimultihopqa-dev.jsonl
-    - /mnt/shared/data/musique-dev.jsonl
-    - /mnt/shared/data/bamboogle-test.jsonl
+    - pulled:hotpotqa-dev
+    - pulled:2wikimultihopqa-dev
+    - pulled:musique-dev
+    - pulled:bamboogle-test

@@ -1,7 +1,7 @@
-# FlashRAG's JSON Lines, each file named for its dataset and split.
+# FlashRAG's files, which `raypipe data pull` fetches.
 data:
-  train: /mnt/shared/data/nq-train.jsonl
+  train: pulled:nq-train
   test:
-    - /mnt/shared/data/nq-test.jsonl
-    - /mnt/shared/data/triviaqa-test.jsonl
-    - /mnt/shared/data/popqa-test.jsonl
+    - pulled:nq-test
+    - pulled:triviaqa-test
+    - pulled:popqa-test

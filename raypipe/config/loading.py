@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from raypipe.config.recipe import Recipe
+from raypipe.config.section import Numeral
 from raypipe.errors import InputError
 from raypipe.storage import expand, read_text
 
@@ -43,6 +44,12 @@ def make_recipe(values: dict[str, Any], overrides: Sequence[str], what: str) -> 
     return validate(Recipe, merge(_default_kinds(), with_overrides(values, overrides)), what)
 
 
+def make_settings(model: type[M], values: dict[str, Any], overrides: Sequence[str]) -> M:
+    """For a command that takes only a few sections."""
+    kinds = {name: kind for name, kind in _default_kinds().items() if name in model.model_fields}
+    return validate(model, with_overrides(merge(kinds, values), overrides), "A setting")
+
+
 def with_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     for override in overrides:
         values = merge(values, _parse_override(override))
@@ -70,7 +77,7 @@ class _Loader(yaml.SafeLoader):
 
 
 for _tag in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: Numeral(node.value))
 
 
 def _find(source: str, beside: Path) -> Path:
@@ -110,7 +117,7 @@ def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise InputError(f"Write the override {override} as key=value, for example run.steps=20.")
-    value: Any = text
+    value: Any = Numeral(text) if text[-1:].isdigit() else text
     if text[:1] in "[{" or text.lower() in ("null", "true", "false"):
         try:
             value = yaml.load(text, _Loader)
@@ -121,12 +128,22 @@ def _parse_override(override: str) -> dict[str, Any]:
     return value
 
 
-def merge(base: Any, update: Any) -> Any:
+def merge(base: Any, update: Any, place: str = "") -> Any:
     if not (isinstance(base, dict) and isinstance(update, dict)):
         return update
-    if "kind" in base and update.get("kind", base["kind"]) != base["kind"]:
-        return update  # Another kind has other keys.
-    return base | {key: merge(base.get(key), value) for key, value in update.items()}
+    if update.get("kind", base.get("kind")) != base.get("kind"):
+        foreign = _keys_of_other_kinds(place.removeprefix("."), update["kind"])
+        base = {key: value for key, value in base.items() if key not in foreign}
+    return base | {key: merge(base.get(key), value, f"{place}.{key}") for key, value in update.items()}
+
+
+def _keys_of_other_kinds(section: str, kind: object) -> set[str]:
+    field = Recipe.model_fields.get(section)
+    kinds = (
+        [each.model_fields for each in get_args(field.annotation)] if field and field.discriminator else []
+    )
+    own = {key for keys in kinds if keys["kind"].default == kind for key in keys}
+    return {key for keys in kinds for key in keys} - own
 
 
 def _default_kinds() -> dict[str, Any]:

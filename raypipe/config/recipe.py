@@ -1,13 +1,9 @@
 """Every key of a recipe, with its default and its bounds. A part receives only its own section."""
 
 import os
-import re
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -16,21 +12,18 @@ from pydantic import (
     model_validator,
 )
 
-MOST_REPAIRS = 10
+from raypipe.config.plugin import PluginConfig
+from raypipe.config.search import Bm25Config, IndexConfig, RetrieverConfig, ToolsConfig
+from raypipe.config.section import Files, Section, Share, Url, refuse_key
 
-Share = Annotated[float, Field(ge=0, lt=1)]
-Files = Annotated[
-    list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])
-]
+MOST_REPAIRS = 10
+JUDGE_KEY = "RAYPIPE_JUDGE_KEY"
+
 Split = Literal["validation", "test"]
 Advantage = Literal["tree+group", "tree", "group"]
 Metric = Literal["em", "f1", "judged"]
 Device = Literal["auto", "cpu", "cuda"]
 Engine = Literal["auto", "torch", "vllm"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class RunConfig(Section):
@@ -84,7 +77,6 @@ class DataConfig(Section):
 
 
 class _EnvConfig(Section):
-    instructions: str | None = None
     max_action_tokens: PositiveInt = 500
     max_observation_tokens: int = Field(500, ge=32)
     max_context_tokens: PositiveInt = 4096
@@ -98,6 +90,7 @@ class _EnvConfig(Section):
 
 class SearchEnvConfig(_EnvConfig):
     kind: Literal["search"] = "search"
+    instructions: str | None = None
     dialect: Literal["search-r1", "bapo"] = "search-r1"
     think: bool = True
     abstain: bool = False
@@ -106,15 +99,20 @@ class SearchEnvConfig(_EnvConfig):
 
 class CodeEnvConfig(_EnvConfig):
     kind: Literal["code"] = "code"
+    instructions: str | None = None
     think: bool = False
 
 
-EnvConfig = SearchEnvConfig | CodeEnvConfig
+class PluginEnvConfig(PluginConfig, _EnvConfig):
+    max_turns: PositiveInt = 3
+
+
+EnvConfig = SearchEnvConfig | CodeEnvConfig | PluginEnvConfig
 
 
 class SandboxConfig(Section):
     kind: Literal["local", "fusion", "unsafe"] = "local"
-    url: str | None = Field(None, pattern=r"^https?://")
+    url: Url | None = None
     cpu_s: PositiveInt = 10
     memory_mb: int = Field(1024, ge=128, le=1 << 20)
     file_mb: int = Field(16, ge=1, le=1024)
@@ -168,7 +166,7 @@ class ThompsonConfig(Section):
     selection: Literal["thompson", "uniform", "greedy"] = "thompson"
 
 
-ExpansionConfig = ChainsConfig | RandomExpansionConfig | ThompsonConfig
+ExpansionConfig = ChainsConfig | RandomExpansionConfig | ThompsonConfig | PluginConfig
 
 
 class AnswerRewardConfig(Section):
@@ -194,7 +192,7 @@ class LearnedRewardConfig(Section):
 
 
 SearchRewardConfig = AnswerRewardConfig | CorrectnessRewardConfig
-RewardConfig = SearchRewardConfig | TestsRewardConfig | LearnedRewardConfig
+RewardConfig = SearchRewardConfig | TestsRewardConfig | LearnedRewardConfig | PluginConfig
 
 
 class BoundaryConfig(Section):
@@ -208,7 +206,7 @@ class BoundaryConfig(Section):
 
 class LlmJudgeConfig(Section):
     model: str = Field(min_length=1)
-    url: str | None = Field(None, pattern=r"^https?://")
+    url: Url | None = None
     key_variable: str | None = None
     temperature: NonNegativeFloat | None = 0.0
     timeout_s: PositiveFloat = 60
@@ -222,15 +220,7 @@ class LlmJudgeConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _holds_no_key(cls, value: Any) -> Any:
-        if isinstance(value, dict) and (
-            value.keys() & {"key", "api_key"}
-            or not re.fullmatch(r"[A-Z_][A-Z0-9_]*", str(value.get("key_variable") or "_"))
-        ):
-            raise ValueError(
-                "a key belongs in the environment: in RAYPIPE_JUDGE_KEY, or in the variable whose "
-                "upper-case name is key_variable"
-            )
-        return value
+        return refuse_key(value, JUDGE_KEY)
 
 
 class GeneratorConfig(Section):
@@ -261,29 +251,6 @@ class GeneratorConfig(Section):
         if self.tensor_parallel > 1 and self.engine == "torch":
             raise ValueError("tensor_parallel above 1 needs the vllm engine")
         return self
-
-
-class Bm25Config(Section):
-    kind: Literal["bm25"] = "bm25"
-    top_k: PositiveInt = 3
-    max_workers: PositiveInt = 1
-
-
-class DenseConfig(Section):
-    kind: Literal["dense"] = "dense"
-    top_k: PositiveInt = 3
-    max_workers: PositiveInt = 1
-    encoder: str = "intfloat/e5-base-v2"
-    gpus: NonNegativeInt = 0
-
-
-RetrieverConfig = Bm25Config | DenseConfig
-
-
-class ToolsConfig(Section):
-    workers: PositiveInt = 1
-    timeout_s: PositiveFloat = 60
-    attempts: PositiveInt = 3
 
 
 class JudgesConfig(Section):
@@ -423,6 +390,22 @@ class Recipe(Section):
         return self.env.kind == "code"
 
     @property
+    def index(self) -> IndexConfig | None:
+        """The index that the run itself serves, if its agent searches one."""
+        is_served = self.env.kind == "search" and isinstance(self.retriever, IndexConfig)
+        return self.retriever if is_served else None  # type: ignore[return-value]
+
+    @property
+    def uses_world_corpus(self) -> bool:
+        data = self.data
+        return bool(self.index and not self.index.index and not data.corpus and data.world and not data.train)
+
+    def plugins(self, trains: bool = True) -> dict[str, PluginConfig]:
+        """Those that are used, by section. An evaluation grows no trees and pays no reward."""
+        used = ["env", *["retriever"] * (self.env.kind == "search"), *("expansion", "reward") * trains]
+        return {name: section for name, section in self if name in used and isinstance(section, PluginConfig)}
+
+    @property
     def is_judged(self) -> bool:
         return isinstance(self.reward, SearchRewardConfig) and self.reward.metric == "judged"
 
@@ -443,7 +426,8 @@ class Recipe(Section):
             }
         else:
             unsuited = {
-                f"reward.kind={self.reward.kind}": not isinstance(self.reward, SearchRewardConfig),
+                f"reward.kind={self.reward.kind}": self.reward.kind in ("tests", "learned"),
+                "warm_start (set it to null)": self.env.kind == "plugin" and self.warm_start,
                 "expansion.kind=thompson": isinstance(self.expansion, ThompsonConfig),
                 "data.functions": self.data.functions,
             }
@@ -461,6 +445,10 @@ class Recipe(Section):
             raise ValueError("reward.metric=judged needs a judge: set llm_judge.model")
         if self.boundary and self.boundary.stage_modulator and "validation" not in self.eval.splits:
             raise ValueError("boundary.stage_modulator reads the validation split: add it to eval.splits")
+        if self.boundary and self.reward.kind == "plugin":
+            raise ValueError("boundary adds to the correctness of a built-in reward, and not to a plug-in's")
+        if isinstance(self.expansion, PluginConfig):
+            return self
         if isinstance(self.expansion, ChainsConfig):
             trees, leaves = self.expansion.chains, 1
         elif isinstance(self.expansion, ThompsonConfig):

@@ -113,11 +113,10 @@ def read_corpus(location: str) -> Iterator[Passage]:
 def passage_from(record: Record, row: int) -> Passage:
     """A row of `title` and `text`, or of `contents` whose first line is the title."""
     text, title = record.text(*TEXT), record.optional_text("title", "")
-    if record.first("text") is None and "\n" in text:
-        first_line, _, rest = text.partition("\n")
-        if not title or title == first_line.strip().strip('"'):
-            title, text = first_line, rest
-    return Passage(record.optional_text("id", record.optional_text("_id", str(row))), title.strip(), text)
+    name = record.optional_text("id", record.optional_text("_id", str(row)))
+    return (
+        Passage.of_contents(name, text, title) if record.first("text") is None else Passage(name, title, text)
+    )
 
 
 def write_dataset(dataset: Dataset, folder: Folder) -> None:

@@ -10,6 +10,19 @@ class Passage:
     title: str
     text: str
 
+    @property
+    def contents(self) -> str:
+        """As Search-R1 and FlashRAG keep it, and as it is indexed."""
+        return f"{self.title}\n{self.text}"
+
+    @classmethod
+    def of_contents(cls, name: str, contents: str, title: str = "") -> "Passage":
+        """The first line is the title, unless another is given."""
+        first_line, mark, rest = contents.partition("\n")
+        if mark and (not title or title.strip('"') == first_line.strip().strip('"')):
+            title, contents = first_line, rest
+        return cls(name, title.strip(), contents)
+
 
 @dataclass(frozen=True)
 class Evidence:

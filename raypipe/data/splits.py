@@ -1,18 +1,23 @@
 """The questions of a run, by split."""
 
+import itertools
 import random
 import re
+from collections import deque
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from raypipe.config.recipe import DataConfig
+from raypipe.config.recipe import DataConfig, Recipe
 from raypipe.data.code.files import read_code_problems
 from raypipe.data.code.functions import generate_functions
-from raypipe.data.files import read_problems
+from raypipe.data.files import read_corpus, read_problems
 from raypipe.data.problem import Problem
 from raypipe.data.sources import split_mapping
 from raypipe.data.world import generate_world
+from raypipe.errors import InputError
+from raypipe.storage import PULLED, expand
 
+_CORPUS_ROWS_CHECKED = 100_000  # The rest are checked as the index is built.
 _SUFFIXES = re.compile(r"(?<=.)(\.(jsonl?|ndjson|parquet|[ct]sv|txt|tar|t?gz))+$", re.IGNORECASE)
 
 
@@ -29,6 +34,19 @@ def load_splits(config: DataConfig, is_code: bool = False) -> dict[str, list[Pro
     return splits
 
 
+def check_searchable(recipe: Recipe) -> None:
+    """That the recipe's index has passages, and that the first of them can be read."""
+    if recipe.index is None or recipe.uses_world_corpus:
+        return
+    if recipe.data.corpus:
+        deque(itertools.islice(read_corpus(recipe.data.corpus), _CORPUS_ROWS_CHECKED), maxlen=0)
+    elif not recipe.index.index or expand(recipe.index.index).is_file():
+        raise InputError(
+            "The agent needs a corpus to search. Set data.corpus (for `eval`, --corpus), or "
+            "retriever.index to a folder that `raypipe index build` made, or another retriever.kind."
+        )
+
+
 def generated_splits(config: DataConfig) -> dict[str, list[Problem]] | None:
     if config.train:
         return None
@@ -39,7 +57,8 @@ def generated_splits(config: DataConfig) -> dict[str, list[Problem]] | None:
 
 def dataset_names(files: Sequence[str]) -> list[str]:
     stems = [
-        _SUFFIXES.sub("", PurePosixPath(split_mapping(file)[0].partition("?")[0]).name) for file in files
+        _SUFFIXES.sub("", PurePosixPath(split_mapping(file)[0].removeprefix(PULLED).partition("?")[0]).name)
+        for file in files
     ]
     return [stem if stems.count(stem) == 1 else f"{stem}-{place}" for place, stem in enumerate(stems, 1)]
 

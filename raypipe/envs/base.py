@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from raypipe.config.recipe import EnvConfig
 from raypipe.data.problem import Problem
+from raypipe.errors import UnfitProblem
 from raypipe.tree import Node
 
 
@@ -26,3 +28,9 @@ class Environment(Protocol):
 
     async def step(self, problem: Problem, path: list[Node], action_ids: list[int]) -> Outcome:
         """Carry out an action written after `path`. Raises Outage if a tool fails."""
+
+
+def prompt_node(ids: list[int], info: dict[str, Any], config: EnvConfig) -> Node:
+    if len(ids) + config.max_action_tokens > config.max_context_tokens:
+        raise UnfitProblem("its prompt leaves no room for an action within env.max_context_tokens")
+    return Node(observation_ids=ids, info=info)

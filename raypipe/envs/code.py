@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from raypipe.config.recipe import CodeEnvConfig
 from raypipe.data.problem import CodeTask, Problem
-from raypipe.envs.base import Outcome
+from raypipe.envs.base import Outcome, prompt_node
 from raypipe.errors import UnfitProblem
 from raypipe.grading.grader import Grade, Verdict
 from raypipe.programs import code_in, fenced, parse
@@ -45,14 +45,12 @@ class CodeEnv:
         parts.append((_REPAIR if parent else _WRITE) + _THINK * self.config.think)
         ids = self.codec.encode_chat([{"role": "user", "content": "\n\n".join(filter(None, parts))}])
         ids += [] if self.config.think else self.codec.encode(f"{_FENCE}python\n")
-        if len(ids) + self.max_action_tokens > self.config.max_context_tokens:
-            raise UnfitProblem("its prompt leaves no room for an action within env.max_context_tokens")
-        return Node(
-            observation_ids=ids, info={"question": problem.question, "parent": parent and dict(parent)}
+        return prompt_node(
+            ids, {"question": problem.question, "parent": parent and dict(parent)}, self.config
         )
 
     async def step(self, problem: Problem, path: list[Node], action_ids: list[int]) -> Outcome:
-        reply = self.codec.decode(action_ids[:-1] if action_ids[-1] in self.codec.eos_ids else action_ids)
+        reply = self.codec.decode_action(action_ids)
         code = code_in(reply, problem.task.names) if self.config.think else reply.partition(_FENCE)[0]
         return Outcome(await self.try_out(problem.task, code), done=True)
 

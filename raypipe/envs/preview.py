@@ -1,9 +1,8 @@
 """Prompts as a recipe would build them, with no tool at hand."""
 
 import asyncio
-from typing import Any
 
-from raypipe.config.recipe import CodeEnvConfig, Recipe, SearchEnvConfig
+from raypipe.config.recipe import Recipe, SearchEnvConfig
 from raypipe.data.checking import Checked
 from raypipe.data.problem import Problem
 from raypipe.envs.dialects.search_r1 import SearchR1
@@ -25,19 +24,14 @@ def preview_prompts(checked: Checked, recipe: Recipe | None) -> str | None:
 
 async def _build_all(checked: Checked, recipe: Recipe) -> str | None:
     from raypipe.envs.code import CodeEnv
-    from raypipe.envs.search import SearchEnv
+    from raypipe.method import make_env
     from raypipe.text import Codec
 
-    codec, config, shown = Codec(recipe.model.name), recipe.env, None
-    no_tool: Any = None
-    env = (
-        CodeEnv(config, codec, no_tool)
-        if isinstance(config, CodeEnvConfig)
-        else SearchEnv(config, codec, no_tool)
-    )
+    codec, shown = Codec(recipe.model.name), None
+    env = make_env(recipe.env, codec, tool=None)
     for place, problem in checked.problems.items():
         try:
-            if isinstance(env, SearchEnv):
+            if not isinstance(env, CodeEnv):
                 root = await env.root(problem)
             else:
                 buggy = problem.task.buggy

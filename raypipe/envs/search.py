@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from raypipe.config.recipe import SearchEnvConfig
 from raypipe.data.problem import Passage, Problem
-from raypipe.envs.base import Outcome
+from raypipe.envs.base import Outcome, prompt_node
 from raypipe.envs.dialects.bapo import Bapo
 from raypipe.envs.dialects.base import INVALID_NOTICE, STOP
 from raypipe.envs.dialects.search_r1 import SearchR1
-from raypipe.errors import UnfitProblem
 from raypipe.tree import Node, tokens_of
 
 if TYPE_CHECKING:
@@ -32,16 +31,13 @@ class SearchEnv:
 
     async def root(self, problem: Problem) -> Node:
         prompt = self.codec.encode_chat(problem.prompt or self.dialect.messages(problem.question))
-        if self._room_after(len(prompt)) < 0:
-            raise UnfitProblem("its prompt leaves no room for an action within env.max_context_tokens")
-        return Node(
-            observation_ids=prompt, info={"question": problem.question, "answers": list(problem.answers)}
+        return prompt_node(
+            prompt, {"question": problem.question, "answers": list(problem.answers)}, self.config
         )
 
     async def step(self, problem: Problem, path: list[Node], action_ids: list[int]) -> Outcome:
-        written = action_ids[:-1] if action_ids[-1] in self.codec.eos_ids else action_ids
         earlier = [self.codec.decode(node.action_ids) for node in path[1:]]
-        action = self.dialect.parse(self.codec.decode(written), earlier)
+        action = self.dialect.parse(self.codec.decode_action(action_ids), earlier)
         info: dict[str, Any] = {"action": action.kind, "well_formed": action.well_formed}
         if action.kind == "answer":
             return Outcome(info | {"answer": action.text}, done=True)

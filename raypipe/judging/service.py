@@ -10,7 +10,7 @@ from raypipe.config.recipe import LlmJudgeConfig
 from raypipe.errors import RunError, Unscored
 from raypipe.hub import fetch_model
 from raypipe.judging.base import Backend, Case
-from raypipe.judging.endpoint import EndpointJudge, read_key, route
+from raypipe.judging.endpoint import EndpointJudge, judge_key, route
 from raypipe.judging.prompt import messages
 from raypipe.secrets import redact
 from raypipe.shared_calls import SharedCalls
@@ -23,7 +23,7 @@ def check_judge(config: LlmJudgeConfig) -> None:
     """What can be told without starting it or calling it."""
     if config.url:
         route(config)
-        read_key(config)
+        judge_key(config)
         return
     from raypipe.models import check_model
 
@@ -61,7 +61,7 @@ class LlmJudge:
             async with self._places:
                 probability = await self._ask(case)
             if self._stored:
-                self._stored.put(key, probability)
+                self._stored.add({key: probability})
         return probability > 0.5
 
     async def _ask(self, case: Case) -> float:

@@ -1,12 +1,28 @@
 """What every kind of index offers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
+
+from raypipe.data.problem import Passage
+
+Shard = dict[str, np.ndarray]  # What a ranker makes of some passages, with no knowledge of the rest.
+
+
+@dataclass(frozen=True)
+class Hit:
+    passage: Passage
+    score: float
+
 
 class Ranker(Protocol):
-    def build(self, texts: Iterable[str], folder: Path) -> None: ...
+    def encode(self, texts: Sequence[str]) -> Shard: ...
+
+    def assemble(self, shards: Sequence[Path], passages: int, folder: Path) -> None:
+        """From the shards' files, in order, holding no more of them in memory than it must."""
 
     def load(self, folder: Path) -> None: ...
 

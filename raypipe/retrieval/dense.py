@@ -1,78 +1,72 @@
-"""Dense retrieval: an e5 encoder and an exact inner-product FAISS index."""
+"""Dense retrieval: an encoder and a FAISS index."""
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import faiss
 import numpy as np
-import torch
-from transformers import AutoModel, AutoTokenizer
 
+from raypipe.config.search import DenseConfig
 from raypipe.errors import InputError
-from raypipe.hub import fetch_model
+from raypipe.retrieval.base import Shard
+from raypipe.retrieval.vectors import open_vectors, spread_over_gpus, write_vectors
 
-_MAX_TOKENS = 256
-_BATCH = 64
-_SORTED_TOGETHER = 4096
+if TYPE_CHECKING:
+    from raypipe.retrieval.encoder import Encoder
 
-
-class Encoder:
-    """The mean of the last hidden states, at unit length. On a GPU it computes in fp16."""
-
-    def __init__(self, name: str, device: str = "cpu") -> None:
-        folder = fetch_model(name)
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(folder)
-        dtype = torch.float32 if device == "cpu" else torch.float16
-        self._model: Any = AutoModel.from_pretrained(folder, dtype=dtype).to(device).eval()
-        self.width: int = self._model.config.hidden_size
-
-    @torch.no_grad()
-    def encode(self, texts: Sequence[str]) -> np.ndarray:
-        vectors = np.empty((len(texts), self.width), dtype=np.float32)
-        by_length = np.argsort([len(text) for text in texts])  # So that little is padding.
-        for start in range(0, len(texts), _BATCH):
-            rows = by_length[start : start + _BATCH]
-            inputs = self._tokenizer(
-                [texts[row] for row in rows],
-                padding=True,
-                truncation=True,
-                max_length=_MAX_TOKENS,
-                return_tensors="pt",
-            ).to(self._model.device)
-            states = self._model(**inputs).last_hidden_state.float() * inputs["attention_mask"][..., None]
-            vectors[rows] = torch.nn.functional.normalize(states.sum(1), dim=-1).cpu().numpy()
-        return vectors
+VECTORS = "vectors.faiss"
 
 
 class DenseRanker:
-    """With GPUs, the vectors are sharded over them in fp16. The stored index is the same."""
+    """With GPUs, it encodes in fp16 and shards the vectors over them. The stored index is the same."""
 
-    def __init__(self, encoder: str, gpus: int = 0) -> None:
+    def __init__(self, config: DenseConfig) -> None:
+        self._config = config
+
+    @cached_property
+    def encoder(self) -> "Encoder":
+        """Loaded on first use, since whoever assembles the shards needs none."""
+        import torch
+
+        from raypipe.retrieval.encoder import Encoder
+
+        if self._config.gpus and not torch.cuda.is_available():
+            raise InputError(f"retriever.gpus is {self._config.gpus}, but there is no GPU. Set it to 0.")
+        return Encoder(self._config.encoder, "cuda" if self._config.gpus else "cpu")
+
+    def encode(self, texts: Sequence[str]) -> Shard:
+        return {"vectors": self.encoder.encode([self._config.passage_prefix + text for text in texts])}
+
+    def assemble(self, shards: Sequence[Path], passages: int, folder: Path) -> None:
+        def blocks() -> Iterator[np.ndarray]:
+            for path in shards:
+                with np.load(path) as shard:
+                    yield shard["vectors"]
+
+        write_vectors(self._config.structure or "flat", blocks, passages, folder / VECTORS)
+
+    def load(self, folder: Path) -> None:
+        gpus = self._config.gpus
         if gpus and (seen := faiss.get_num_gpus()) < gpus:
             raise InputError(
                 f"retriever.gpus is {gpus}, but FAISS sees {seen}. "
                 "Run `make setup-gpu`, which swaps faiss-cpu for faiss-gpu, or set retriever.gpus=0."
             )
-        self._encoder, self._gpus = Encoder(encoder, "cuda" if gpus else "cpu"), gpus
-
-    def build(self, texts: Iterable[str], folder: Path) -> None:
-        index = faiss.IndexFlatIP(self._encoder.width)
-        passages = (f"passage: {text}" for text in texts)
-        while chunk := list(itertools.islice(passages, _SORTED_TOGETHER)):
-            index.add(self._encoder.encode(chunk))
-        faiss.write_index(index, str(folder / "vectors.faiss"))
-
-    def load(self, folder: Path) -> None:
-        self._index = faiss.read_index(str(folder / "vectors.faiss"))
-        if self._gpus:
-            options = faiss.GpuMultipleClonerOptions()
-            options.shard = options.useFloat16 = True
-            self._index = faiss.index_cpu_to_all_gpus(self._index, options, self._gpus)
+        self._mapped = open_vectors(folder / VECTORS, self._config.effort)
+        if gpus and not isinstance(self._mapped, faiss.IndexFlat):
+            raise InputError(
+                f"{folder} is no flat index, and only that is searched on GPUs. Set retriever.gpus=0."
+            )
+        self._index = spread_over_gpus(self._mapped, gpus) if gpus else self._mapped
+        self.rank(["a first query, which loads the encoder"], 1)
 
     def rank(self, queries: Sequence[str], k: int) -> list[list[tuple[int, float]]]:
-        scores, rows = self._index.search(self._encoder.encode([f"query: {query}" for query in queries]), k)
+        vectors = self.encoder.encode([self._config.query_prefix + query for query in queries])
+        scores, rows = self._index.search(vectors, k)
+        if self._mapped.metric_type == faiss.METRIC_L2:
+            scores = 1 - scores / 2  # Between unit vectors, that is the cosine.
         # FAISS pads with -1, which as an index would be the last passage.
         return [
             [(int(row), float(score)) for row, score in zip(*found, strict=True) if row >= 0]

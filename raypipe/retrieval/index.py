@@ -1,98 +1,82 @@
-"""A corpus and its ranker in one folder, built on first use and kept."""
+"""A corpus and its ranker in one folder: one that the recipe names, or one built on first use and kept."""
 
-import itertools
-import json
+import asyncio
 import os
-import shutil
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
-import pyarrow as pa
 from filelock import FileLock
 
-from raypipe import fingerprints
-from raypipe.config.recipe import DenseConfig, RetrieverConfig
-from raypipe.data.files import read_corpus
-from raypipe.data.problem import Passage
-from raypipe.formats import check_format
-from raypipe.hub import fetch_model
-from raypipe.retrieval.base import Ranker
+from raypipe.batching import Batcher
+from raypipe.config.search import DenseConfig, IndexConfig
+from raypipe.errors import InputError
+from raypipe.retrieval.base import Hit, Ranker
+from raypipe.retrieval.building import PASSAGES, build_index
+from raypipe.retrieval.manifest import built_folder, check_match, describe, name_of, read_manifest
+from raypipe.retrieval.passages import Passages
+from raypipe.retrieval.queries import check_query
 
-FORMAT = 1
-_SCHEMA = pa.schema([("id", pa.string()), ("title", pa.string()), ("text", pa.string())])
-_ROWS_A_BATCH = 65_536
-
-
-@dataclass(frozen=True)
-class Hit:
-    passage: Passage
-    score: float
+BATCH = 64
 
 
 class Index:
     def __init__(self, folder: Path, ranker: Ranker) -> None:
-        check_format(json.loads((folder / "manifest.json").read_text()), FORMAT, f"The index {folder}")
-        self._passages = _mapped_passages(folder)
+        try:
+            self.passages = Passages(folder / PASSAGES)
+            ranker.load(folder)
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(
+                f"The index {folder} is damaged: {error}. Remove it, and build it again."
+            ) from None
         self._ranker = ranker
-        ranker.load(folder)
+        # One batch at a time, since an index need not be thread-safe.
+        self._batcher = Batcher[tuple[str, int], list[Hit]](
+            lambda asked: asyncio.to_thread(self._search_each, asked), BATCH
+        )
 
     def search(self, queries: Sequence[str], k: int) -> list[list[Hit]]:
-        return [
-            [Hit(Passage(**self._passages.slice(row, 1).to_pylist()[0]), score) for row, score in ranking]
-            for ranking in self._ranker.rank(queries, k)
-        ]
+        rankings = self._ranker.rank(queries, min(k, len(self.passages)))
+        return [[Hit(self.passages[row], score) for row, score in ranking] for ranking in rankings]
+
+    async def search_soon(self, query: object, k: int) -> list[Hit]:
+        """In a batch with those of other callers. It is checked first, so that a bad one fails alone."""
+        return await self._batcher((check_query(query), k))
+
+    def _search_each(self, asked: list[tuple[str, int]]) -> list[list[Hit]]:
+        found = self.search([query for query, _ in asked], max(k for _, k in asked))
+        return [hits[:k] for hits, (_, k) in zip(found, asked, strict=True)]
 
 
-def describe_index(corpus: str, config: RetrieverConfig) -> tuple[str, dict[str, object]]:
-    """The name and the manifest of the index for this corpus's content and this ranker."""
-    content = fingerprints.of_corpus(corpus)
-    manifest: dict[str, object] = {"format": FORMAT, "kind": config.kind, "corpus_sha256": content}
-    if isinstance(config, DenseConfig):
-        weights = fingerprints.of_model(fetch_model(config.encoder))
-        manifest |= {"encoder": config.encoder, "encoder_sha256": weights}
-    return f"{config.kind}-{fingerprints.of_value(manifest)}", manifest
+def index_name(corpus: str | None, config: IndexConfig) -> str:
+    """By its content. Refuses a folder that is not what `config` says."""
+    wanted = describe(corpus, config)
+    if folder := built_folder(config):
+        check_match(found := read_manifest(folder), wanted, folder)
+        return name_of(found)
+    return name_of(wanted)
 
 
-def open_index(corpus: str, config: RetrieverConfig, store: Path) -> Index:
-    """Built now, if `store` does not hold it."""
-    name, manifest = describe_index(corpus, config)
-    folder, ranker = store / name, make_ranker(config)
+def open_index(corpus: str | None, config: IndexConfig, store: Path) -> Index:
+    """Built now, unless `config` names a folder or `store` holds it."""
+    wanted, ranker = describe(corpus, config), make_ranker(config)
+    if folder := built_folder(config):
+        check_match(read_manifest(folder), wanted, folder)
+        return Index(folder, ranker)
+    assert corpus
+    folder = store / name_of(wanted)
     store.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
-        if not (folder / "manifest.json").is_file():
-            shutil.rmtree(folder, ignore_errors=True)  # What an interrupted build left.
-            build_index(read_corpus(corpus), ranker, folder, manifest)
+        build_index(corpus, config, wanted, folder, ranker)
     return Index(folder, ranker)
 
 
-def build_index(
-    passages: Iterable[Passage], ranker: Ranker, folder: Path, manifest: dict[str, object]
-) -> None:
-    folder.mkdir()
-    rows = map(vars, passages)
-    with pa.ipc.new_file(str(folder / "passages.arrow"), _SCHEMA) as writer:
-        while batch := list(itertools.islice(rows, _ROWS_A_BATCH)):
-            writer.write_batch(pa.RecordBatch.from_pylist(batch, schema=_SCHEMA))
-    table = _mapped_passages(folder)
-    ranker.build(
-        (f"{row['title']}\n{row['text']}" for part in table.to_batches() for row in part.to_pylist()), folder
-    )
-    (folder / "manifest.partial").write_text(json.dumps(manifest | {"passages": len(table)}, indent=2))
-    (folder / "manifest.partial").replace(folder / "manifest.json")
-
-
-def make_ranker(config: RetrieverConfig) -> Ranker:
-    # Imported here, so that a BM25 retriever does not load torch.
+def make_ranker(config: IndexConfig) -> Ranker:
+    # Imported here, so that neither kind loads what only the other needs.
     if isinstance(config, DenseConfig):
         from raypipe.retrieval.dense import DenseRanker
 
-        return DenseRanker(config.encoder, config.gpus)
+        return DenseRanker(config)
     os.environ["JAX_PLATFORMS"] = "cpu"  # bm25s starts JAX if that is installed, and it would fill a GPU.
     from raypipe.retrieval.bm25 import Bm25Ranker
 
     return Bm25Ranker()
-
-
-def _mapped_passages(folder: Path) -> pa.Table:
-    return pa.ipc.open_file(pa.memory_map(str(folder / "passages.arrow"))).read_all()

@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from raypipe.config.recipe import Recipe, RunConfig, Section
+from raypipe.config.recipe import Recipe, RunConfig
+from raypipe.config.section import Section
 from raypipe.data.records import to_json_lines
 from raypipe.errors import InputError
 from raypipe.evaluation.predictions import Prediction

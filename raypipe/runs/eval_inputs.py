@@ -15,8 +15,10 @@ from raypipe.data.splits import at_most, generated_splits, read_questions
 from raypipe.errors import InputError
 from raypipe.hub import fetch_model
 from raypipe.judging.service import judge_identity
+from raypipe.plugins.loading import plugin_identity
+from raypipe.retrieval.index import index_name
 from raypipe.runs.directory import RunDirectory
-from raypipe.runs.inputs import Inputs, check_corpus, check_models, portable
+from raypipe.runs.inputs import Inputs, check_index, check_models, portable
 from raypipe.runs.stored import StoredRun, names_in
 from raypipe.runs.submitted import check_lasting
 from raypipe.secrets import redact
@@ -38,6 +40,7 @@ _TRAINING = (
     "loss",
     "warm_start",
 )
+_NOT_WHAT_IS_FOUND = {"max_workers", "gpus", "key_variable", "batch", "concurrency", "rate", "cache"}
 _CHECKPOINT = re.compile(r"(.*)/checkpoints/step-\d+(\?.*)?")
 
 
@@ -99,6 +102,8 @@ def _recipe(request: EvalRequest, run: StoredRun | None) -> Recipe:
         values = merge(values, {"model": {"name": request.model, "lora": None}, "run": {"name": name}})
     if not (run or request.recipe) and request.data and holds_code(request.data[0]):
         values |= {"env": {"kind": "code"}, "reward": {"kind": "tests"}}
+    if request.corpus and "index" in values.get("retriever", {}):
+        values = merge(values, {"retriever": {"index": None}})
     data = {"test": list(request.data), "corpus": request.corpus}
     given = {"data": {key: value for key, value in data.items() if value}, "run": {"dir": request.out}}
     if not (run or request.recipe or request.data):
@@ -109,10 +114,7 @@ def _recipe(request: EvalRequest, run: StoredRun | None) -> Recipe:
 def _problems(recipe: Recipe, limit: int | None) -> list[Problem]:
     data = recipe.data
     generated = generated_splits(data)
-    if data.corpus:
-        check_corpus(data.corpus)
-    elif not (generated or recipe.is_code):
-        raise InputError("The agent needs passages to search. Give --corpus, or a --recipe that names them.")
+    check_index(recipe)
     if data.test:
         problems = read_questions(data.test, "test", recipe.is_code)
     elif generated:
@@ -133,8 +135,10 @@ def _identity(recipe: Recipe, checkpoint: "Checkpoint | None", problems: list[Pr
             recipe.env.model_dump(),
             recipe.is_code and recipe.eval.model_dump(include={"samples", "temperature", "repairs"}),
             recipe.is_code and recipe.sandbox.model_dump(include={"cpu_s", "memory_mb", "file_mb"}),
-            recipe.retriever.model_dump(include={"kind", "top_k", "encoder"}),
-            fingerprints.of_corpus(data.corpus) if data.corpus else data.world and data.world.model_dump(),
+            redact(recipe.retriever.model_dump_json(exclude=_NOT_WHAT_IS_FOUND)),
+            recipe.index and index_name(data.corpus, recipe.index),
+            recipe.uses_world_corpus and data.world and data.world.model_dump(),
+            [plugin_identity(each) for each in recipe.plugins(trains=False).values()],
             fingerprints.of_problems(problems),
             [(each.dataset, each.id) for each in problems],
             recipe.llm_judge and judge_identity(recipe.llm_judge),

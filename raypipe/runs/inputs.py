@@ -1,29 +1,29 @@
 """Everything that a run reads, loaded and checked before anything is started."""
 
-import itertools
-from collections import deque
 from dataclasses import dataclass
 
 from raypipe import fingerprints
-from raypipe.config.recipe import DenseConfig, LearnedRewardConfig, Recipe
-from raypipe.data.files import read_corpus, write_dataset
+from raypipe.config.recipe import LearnedRewardConfig, Recipe
+from raypipe.config.search import DenseConfig, IndexConfig
+from raypipe.data.files import write_dataset
 from raypipe.data.problem import Problem
-from raypipe.data.splits import at_most, load_splits
+from raypipe.data.splits import at_most, check_searchable, load_splits
 from raypipe.data.world import generate_world
 from raypipe.envs.demonstrations import Script, read_scripts
 from raypipe.errors import InputError
 from raypipe.flow.stage import Stage
 from raypipe.hub import fetch_config, fetch_model
 from raypipe.judging.service import check_judge, judge_identity
-from raypipe.retrieval.index import describe_index
+from raypipe.plugins.loading import FROM_PYTHON, load_plugin, plugin_identity
+from raypipe.retrieval.index import index_name
+from raypipe.retrieval.manifest import built_folder
 from raypipe.reward_model.manifest import check_reward_model
 from raypipe.runs.directory import RunDirectory, new_location
 from raypipe.runs.layout import check_installed, lay_out, this_machine
 from raypipe.runs.submitted import check_lasting, on_any_node
 from raypipe.sandbox.choice import check_sandbox
+from raypipe.search.choice import outside_search
 from raypipe.storage import expand
-
-_CORPUS_ROWS_CHECKED = 100_000  # The rest are checked as the index is built.
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,12 @@ class Inputs:
     scripts: list[Script]
 
     @property
-    def corpus(self) -> str:
-        return on_any_node(self.recipe.data.corpus or self.directory.world_corpus)
+    def corpus(self) -> str | None:
+        return (
+            on_any_node(self.directory.world_corpus)
+            if self.recipe.uses_world_corpus
+            else self.recipe.data.corpus
+        )
 
     def create_directory(self) -> None:
         from raypipe.text import Codec
@@ -44,16 +48,19 @@ class Inputs:
         tokenizer = Codec(self.recipe.model.name).tokenizer
         self.directory.write_config(self.recipe)
         self.directory.write_tokenizer(tokenizer)
-        if self.recipe.data.world and not self.recipe.data.corpus:
+        if self.recipe.data.world and self.recipe.uses_world_corpus:
             write_dataset(generate_world(self.recipe.data.world), self.directory.folder / "world")
 
     def identities(self) -> dict[str, str]:
         """What two runs must share for their figures to be comparable."""
         splits = {"train": self.train, **self.held_out}
         found = {split: fingerprints.of_problems(problems) for split, problems in splits.items() if problems}
-        if self.recipe.is_code:
-            return found
-        found["index"] = describe_index(self.corpus, self.recipe.retriever)[0]
+        found |= {
+            f"{name}_plugin": plugin_identity(each)
+            for name, each in self.recipe.plugins(bool(self.train)).items()
+        }
+        if self.recipe.index:
+            found["index"] = index_name(self.corpus, self.recipe.index)
         return found | ({"judge": judge_identity(self.recipe.llm_judge)} if self.recipe.llm_judge else {})
 
 
@@ -61,10 +68,7 @@ def load_data(recipe: Recipe) -> tuple[dict[str, list[Problem]], list[Script]]:
     splits = load_splits(recipe.data, recipe.is_code)
     if not splits["train"]:
         raise InputError("Set data.train and data.corpus, or data.world for the sample world.")
-    if recipe.data.corpus:
-        check_corpus(recipe.data.corpus)
-    elif recipe.data.train and not recipe.is_code:
-        raise InputError("data.train needs a corpus to search. Set data.corpus too.")
+    check_index(recipe)
     if Stage.of(recipe) and not splits["validation"]:
         raise InputError(
             "boundary.stage_modulator reads the validation split, which is empty. Set data.validation, "
@@ -73,8 +77,18 @@ def load_data(recipe: Recipe) -> tuple[dict[str, list[Problem]], list[Script]]:
     return splits, _scripts(recipe, splits["train"])
 
 
-def check_corpus(location: str) -> None:
-    deque(itertools.islice(read_corpus(location), _CORPUS_ROWS_CHECKED), maxlen=0)
+def check_index(recipe: Recipe) -> None:
+    check_searchable(recipe)
+    if recipe.index and built_folder(recipe.index):
+        index_name(recipe.data.corpus, recipe.index)
+
+
+def check_tools(recipe: Recipe, trains: bool = True) -> None:
+    """Afterwards the recipe carries its plug-ins' code."""
+    for section, plugin in recipe.plugins(trains).items():
+        load_plugin(plugin, section)
+    if recipe.env.kind == "search" and not isinstance(recipe.retriever, IndexConfig):
+        outside_search(recipe.retriever, recipe.tools)
 
 
 def load_inputs(recipe: Recipe, is_local: bool) -> Inputs:
@@ -92,6 +106,7 @@ def load_inputs(recipe: Recipe, is_local: bool) -> Inputs:
 
 
 def check_models(recipe: Recipe, is_local: bool, trains: bool) -> None:
+    check_tools(recipe, trains)
     fetch_config(recipe.model.name)
     if recipe.llm_judge:
         check_judge(recipe.llm_judge)
@@ -119,8 +134,14 @@ def portable(recipe: Recipe, directory: RunDirectory) -> Recipe:
     values["model"]["name"] = _fetched(recipe.model.name)
     if isinstance(recipe.reward, LearnedRewardConfig):
         values["reward"]["model"] = on_any_node(recipe.reward.model)
-    if isinstance(recipe.retriever, DenseConfig) and not recipe.is_code:
-        values["retriever"]["encoder"] = _fetched(recipe.retriever.encoder)
+    if isinstance(recipe.index, DenseConfig):
+        values["retriever"]["encoder"] = _fetched(recipe.index.encoder)
+    for key in ("index", "cache"):
+        if values["retriever"].get(key):
+            values["retriever"][key] = on_any_node(values["retriever"][key])
+    for section, plugin in recipe.plugins().items():
+        file = plugin.file if plugin.file == FROM_PYTHON else on_any_node(plugin.file)
+        values[section] = plugin.model_copy(update={"file": file})
     if recipe.llm_judge and not recipe.llm_judge.url:
         values["llm_judge"]["model"] = _fetched(recipe.llm_judge.model)
     return Recipe.model_validate(values)

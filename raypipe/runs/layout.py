@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from raypipe.config.recipe import DenseConfig, GeneratorConfig, LearnedRewardConfig, LlmJudgeConfig, Recipe
+from raypipe.config.recipe import GeneratorConfig, LearnedRewardConfig, LlmJudgeConfig, Recipe
+from raypipe.config.search import DenseConfig
 from raypipe.errors import InputError
 
 # A head that offers this resource says that each role has nodes of its own, which offer raypipe_ROLE.
@@ -56,8 +57,8 @@ def lay_out(recipe: Recipe, resources: Mapping[str, float], can_grow: bool, trai
     scorer = learned or (judge if judge and not judge.url else None)
     judge_on_gpu = scorer is not None and scorer.device == "cuda"
 
-    is_dense = isinstance(recipe.retriever, DenseConfig) and not recipe.is_code
-    retriever_gpus = getattr(recipe.retriever, "gpus", 0) * is_dense
+    index = recipe.index
+    retriever_gpus = index.gpus if isinstance(index, DenseConfig) else 0
     room = math.inf if can_grow else gpus - retriever_gpus
     if room < 0:
         raise InputError(f"retriever.gpus is {retriever_gpus}, but there are {gpus} GPUs. Lower it.")
@@ -82,8 +83,10 @@ def lay_out(recipe: Recipe, resources: Mapping[str, float], can_grow: bool, trai
     if scorer:
         name, judge_gpus = "reward model" if learned else "LLM judge", judge_on_gpu * (share or 1)
         judge_role = Role(name, 1, 1, served_cpus, judge_gpus, nodes("generator"), int(trains))
-    retriever = Role(
-        "retriever", 1, recipe.retriever.max_workers, served_cpus, retriever_gpus, nodes("retriever")
+    retriever = (
+        Role("retriever", 1, index.max_workers, served_cpus, retriever_gpus, nodes("retriever"))
+        if index
+        else None
     )
     most, each = generator.max_workers or generator.workers, share * generator.tensor_parallel
     return Layout(
@@ -91,7 +94,7 @@ def lay_out(recipe: Recipe, resources: Mapping[str, float], can_grow: bool, trai
         not can_grow,
         Role("generator", generator.workers, most, cpus, each, nodes("generator"), int(trains)),
         Role("learner", learners, learners, cpus, share, nodes("learner")),
-        None if recipe.is_code else retriever,
+        retriever,
         judge_role,
     )
 

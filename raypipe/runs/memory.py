@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from raypipe.architectures import cache_numbers_a_token
-from raypipe.config.recipe import DenseConfig, LlmJudgeConfig, Recipe
+from raypipe.config.recipe import LlmJudgeConfig, Recipe
+from raypipe.config.search import DenseConfig, IndexConfig
 from raypipe.judging.local import CACHE_TOKENS
+from raypipe.retrieval.sizes import IndexSize
 
 _PROCESS = 1e9  # Python with torch, and on a GPU its context.
 _LIGHT_PROCESS = 0.15e9
@@ -52,13 +54,12 @@ def learner_memory(recipe: Recipe, model: ModelSize) -> Memory:
     )
 
 
-def retriever_memory(recipe: Recipe, corpus_bytes: int, passages: int, width: int) -> Memory:
+def retriever_memory(config: IndexConfig, size: IndexSize) -> Memory:
     """The passages themselves are mapped from disk, and not counted."""
-    config = recipe.retriever
+    held = max(size.to_build, size.to_search)
     if not isinstance(config, DenseConfig):
-        return Memory(_LIGHT_PROCESS + 4 * corpus_bytes)  # While it is being built.
-    numbers = passages * width
-    return Memory(_PROCESS + 4 * numbers, config.gpus and _PROCESS + 2 * numbers / config.gpus)
+        return Memory(_LIGHT_PROCESS + held)
+    return Memory(_PROCESS + held, config.gpus and _PROCESS + size.to_search / 2 / config.gpus)
 
 
 def judge_memory(config: LlmJudgeConfig, model: ModelSize | None) -> Memory:

@@ -1,33 +1,28 @@
 """What a recipe would ask for, and whether its data, storage and MLflow are in order. Nothing is started."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 
-from raypipe.config.recipe import DenseConfig, LearnedRewardConfig, ModelConfig, Recipe
-from raypipe.data.files import read_corpus
-from raypipe.data.sources import text_bytes
+from raypipe.config.recipe import LearnedRewardConfig, ModelConfig, Recipe
 from raypipe.data.world import generate_world
 from raypipe.errors import InputError
-from raypipe.hub import fetch_config
 from raypipe.judging.service import check_judge
 from raypipe.models import check_model, load_outline, pick_dtype
+from raypipe.retrieval.building import PASSAGES
+from raypipe.retrieval.manifest import built_folder, read_manifest
+from raypipe.retrieval.sizes import IndexSize, estimate
 from raypipe.reward_model.manifest import check_reward_model
 from raypipe.runs import memory
 from raypipe.runs.directory import new_location
-from raypipe.runs.inputs import load_data
+from raypipe.runs.inputs import check_tools, load_data
 from raypipe.runs.layout import Layout, Role, lay_out, this_machine
 from raypipe.runs.submitted import check_lasting
 from raypipe.runs.tracking import check_store
 from raypipe.sandbox.choice import check_sandbox
 from raypipe.secrets import redact
 from raypipe.storage import Folder
-
-_SAMPLED_PASSAGES = 2000
-_JSON_BYTES_A_ROW = 30
 
 
 def make_plan(recipe: Recipe) -> dict[str, Any]:
@@ -52,6 +47,8 @@ def make_plan(recipe: Recipe) -> dict[str, Any]:
         judge = check("reward", _reward_model)
     if recipe.is_code:
         check("sandbox", lambda recipe: (check_sandbox(recipe.sandbox), None))
+    if recipe.plugins() or (recipe.env.kind == "search" and not recipe.index):
+        check("tools", _tools)
     check("storage", _storage)
     check("mlflow", lambda recipe: (check_store(recipe.tracking), None))
     return {
@@ -66,7 +63,7 @@ def make_plan(recipe: Recipe) -> dict[str, Any]:
 def _roles(
     layout: Layout,
     model: memory.ModelSize | None,
-    corpus: tuple[int, int, int] | None,
+    corpus: IndexSize | None,
     judge: memory.Memory | None,
 ) -> list[Any]:
     recipe = layout.recipe
@@ -74,7 +71,10 @@ def _roles(
     needs = [
         (layout.generator, memory.generator_memory(recipe, model) if model else None),
         (layout.learner, memory.learner_memory(recipe, model) if model else None),
-        (layout.retriever, memory.retriever_memory(recipe, *corpus) if corpus else None),
+        (
+            layout.retriever,
+            memory.retriever_memory(recipe.index, corpus) if corpus and recipe.index else None,
+        ),
         (layout.scorer, judge),
         (driver, memory.driver_memory(recipe, model) if model else None),
     ]
@@ -124,25 +124,25 @@ def _size(config: ModelConfig) -> memory.ModelSize:
     return memory.ModelSize(outline.config, whole, trained, dtype.itemsize)
 
 
-def _data(recipe: Recipe) -> tuple[str, tuple[int, int, int] | None]:
+def _data(recipe: Recipe) -> tuple[str, IndexSize | None]:
     splits, _ = load_data(recipe)
     counts = ", ".join(f"{len(problems):,} {split}" for split, problems in splits.items())
-    if recipe.is_code:
+    if recipe.index is None:
         return f"{counts} problems", None
-    if recipe.data.corpus:
-        sample = list(itertools.islice(read_corpus(recipe.data.corpus), _SAMPLED_PASSAGES))
+    if folder := built_folder(recipe.index):
+        held = sum(path.stat().st_size for path in folder.iterdir() if path.name != PASSAGES)
+        size = IndexSize(read_manifest(folder)["passages"], 0, held, 0)
+    elif recipe.data.corpus:
+        size = estimate(recipe.data.corpus, recipe.index)
     else:
         assert recipe.data.world
-        sample = generate_world(recipe.data.world).corpus
-    size = sum(len(f"{each.id}{each.title}{each.text}".encode()) + _JSON_BYTES_A_ROW for each in sample)
-    passages = len(sample)
-    if recipe.data.corpus and passages == _SAMPLED_PASSAGES:
-        whole = max(size, text_bytes(recipe.data.corpus))
-        size, passages = whole, passages * whole // size
-    width = 0
-    if isinstance(recipe.retriever, DenseConfig):
-        width = AutoConfig.from_pretrained(fetch_config(recipe.retriever.encoder)).hidden_size
-    return f"{counts} questions; about {passages:,} passages", (size, passages, width)
+        size = estimate(generate_world(recipe.data.world).corpus, recipe.index)
+    return f"{counts} questions; about {size.passages:,} passages", size
+
+
+def _tools(recipe: Recipe) -> tuple[str, None]:
+    check_tools(recipe)
+    return "their settings are in order; no service was called", None
 
 
 def _storage(recipe: Recipe) -> tuple[str, None]:

@@ -16,7 +16,8 @@ from ray import serve
 
 from actors.run import run_recipe
 from raypipe.config.loading import load_recipe
-from raypipe.config.recipe import Bm25Config, WorldConfig
+from raypipe.config.recipe import WorldConfig
+from raypipe.config.search import Bm25Config
 from raypipe.data.files import write_dataset
 from raypipe.data.problem import Problem
 from raypipe.data.records import to_json_lines

@@ -13,7 +13,8 @@ from actors.retriever import retriever_application
 from actors.serving import deploy
 from actors.tools import SearchTool
 from raypipe.config.loading import load_recipe
-from raypipe.config.recipe import DenseConfig, ToolsConfig, WorldConfig
+from raypipe.config.recipe import WorldConfig
+from raypipe.config.search import DenseConfig, ToolsConfig
 from raypipe.data.files import write_dataset
 from raypipe.data.world import generate_world
 from raypipe.errors import Outage
@@ -69,7 +70,7 @@ def test_a_hung_replica_gives_a_retry_and_then_an_outage_but_never_no_results(se
 
     async def scenario():
         impatient, patient = (
-            SearchTool("test", ToolsConfig(timeout_s=0.5, attempts=attempts)) for attempts in (2, 12)
+            SearchTool("test", CONFIG, ToolsConfig(timeout_s=0.5, attempts=attempts)) for attempts in (2, 12)
         )
         for tool in (impatient, patient):
             await tool.connect(handle)

@@ -22,10 +22,11 @@ TASKS = {
 }
 TREES = [f"tree-grpo/{model}-{task}" for model in MODELS for task in TASKS]
 BAPO = [f"bapo/qwen2.5-{size}" for size in ("3b", "7b", "14b")]
-PUBLISHED = [name + ending for name in [*TREES, *BAPO, "tgpr/qwen2.5-7b"] for ending in ("", "-grpo")]
+WEB = "tree-grpo/qwen2.5-14b-web"
+PUBLISHED = [name + ending for name in [*TREES, *BAPO, "tgpr/qwen2.5-7b", WEB] for ending in ("", "-grpo")]
 VALUES = {
     "run": {"steps": 180, "checkpoint_every": 60},
-    "data": {"epochs": 2, "corpus": "/mnt/shared/data/wiki-18.jsonl"},
+    "data": {"epochs": 2, "corpus": "pulled:wiki-18-corpus"},
     "env": {
         "think": True,
         "max_turns": 3,
@@ -81,7 +82,7 @@ def test_the_published_values_hold(model, task):
     assert {name: {key: values[name][key] for key in keys} for name, keys in VALUES.items()} == VALUES
     assert (recipe.model.name, recipe.model.device) == (MODELS[model][0], "cuda")
     assert (recipe.advantage, recipe.model.lora, recipe.warm_start) == ("tree+group", None, None)
-    files = [f"/mnt/shared/data/{stem}.jsonl" for stem in TASKS[task]]
+    files = [f"pulled:{stem}" for stem in TASKS[task]]
     assert (recipe.data.train, recipe.data.test) == (files[:1], files[1:])
 
 
@@ -102,7 +103,7 @@ def test_the_workers_fit_the_cluster(name):
     recipe = load_recipe(name)
     assert recipe.generator.max_workers <= room_for("generator", recipe.generator.tensor_parallel)
     assert recipe.learner.workers <= room_for("learner", 1)
-    assert recipe.is_code or recipe.retriever.max_workers <= room_for("retriever", recipe.retriever.gpus)
+    assert not recipe.index or recipe.retriever.max_workers <= room_for("retriever", recipe.retriever.gpus)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -116,7 +117,7 @@ def test_the_weights_and_the_index_leave_room_on_their_gpus(name):
     engine = recipe.generator.tensor_parallel * recipe.generator.gpu_memory * gpu_bytes("generator")
     assert 2 * parameters < engine / 2
     index = 21_015_324 * 768 * 2
-    assert recipe.is_code or index < 0.8 * recipe.retriever.gpus * gpu_bytes("retriever")
+    assert not recipe.index or index < 0.8 * recipe.retriever.gpus * gpu_bytes("retriever")
 
 
 def test_the_lora_recipe_shares_one_gpu_and_reads_the_prepared_files():

@@ -1,4 +1,5 @@
-from raypipe.config.recipe import Bm25Config, WorldConfig
+from raypipe.config.recipe import WorldConfig
+from raypipe.config.search import Bm25Config
 from raypipe.data.files import write_dataset
 from raypipe.data.world import generate_world
 from raypipe.retrieval.index import open_index

@@ -3,11 +3,9 @@
 import json
 import os
 import secrets
-import socket
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,25 +13,12 @@ import psutil
 import requests
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FAKE_HEAD_NODE_TYPE
 
+from tests.waiting import eventually, free_port
+
 BIN = Path(sys.executable).parent
 HEAD = {"raypipe_roles": 1, "raypipe_learner": 2, "raypipe_retriever": 2}
 WHEN = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
 STORE = 100_000_000
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-def eventually(probe, what, seconds=400):
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        with suppress(requests.RequestException):
-            if result := probe():
-                return result
-        time.sleep(1)
-    raise AssertionError(f"Waited {seconds} s for {what}.")
 
 
 @contextmanager

@@ -15,9 +15,10 @@ from raypipe.config.recipe import WorldConfig
 from raypipe.data.files import write_dataset
 from raypipe.data.world import generate_world
 from raypipe.storage import Folder
-from tests.jobs.autoscaled import Cluster, eventually
+from tests.jobs.autoscaled import Cluster
 from tests.jobs.faults import plant
 from tests.tiny_run import tiny_overrides
+from tests.waiting import eventually
 
 CHECKOUT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]

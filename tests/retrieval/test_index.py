@@ -5,7 +5,8 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from raypipe.config.recipe import Bm25Config, DenseConfig, WorldConfig
+from raypipe.config.recipe import WorldConfig
+from raypipe.config.search import Bm25Config, DenseConfig
 from raypipe.data.files import write_dataset
 from raypipe.data.records import to_json_lines
 from raypipe.data.world import generate_world
@@ -62,7 +63,7 @@ def test_e5_scores_are_cosines_of_prefixed_mean_pooled_texts(corpus, tmp_path):
 def test_an_empty_faiss_index_gives_no_hits(tmp_path):
     """Pitfall 28."""
     faiss.write_index(faiss.IndexFlatIP(384), str(tmp_path / "vectors.faiss"))
-    ranker = DenseRanker(E5)
+    ranker = DenseRanker(DenseConfig(encoder=E5))
     ranker.load(tmp_path)
     assert ranker.rank(["anything"], 4) == [[]]
 
@@ -78,19 +79,17 @@ def test_an_index_is_kept_until_its_corpus_changes(corpus, tmp_path):
     assert ids(open_index(corpus, Bm25Config(), store), ["cat"], 2) == [[]]
 
 
-def test_an_unfinished_index_is_rebuilt_and_a_newer_one_refused(corpus, tmp_path):
+def test_a_newer_index_is_refused(corpus, tmp_path):
     open_index(corpus, Bm25Config(), tmp_path)
     (manifest,) = tmp_path.glob("*/manifest.json")
-    manifest.unlink()
-    assert ids(open_index(corpus, Bm25Config(), tmp_path), ["cat"], 2) == [["a"]]
     manifest.write_text(json.dumps({"format": 2}))
     with pytest.raises(InputError, match="format 2"):
         open_index(corpus, Bm25Config(), tmp_path)
 
 
-def test_asking_for_more_gpus_than_faiss_sees_says_how_to_get_them():
+def test_asking_for_more_gpus_than_faiss_sees_says_how_to_get_them(tmp_path):
     with pytest.raises(InputError, match=r"retriever.gpus is 99.*make setup-gpu"):
-        make_ranker(DenseConfig(gpus=99))
+        make_ranker(DenseConfig(gpus=99)).load(tmp_path)
 
 
 @pytest.mark.gpu

@@ -28,4 +28,7 @@ class SearchR1(Dialect):
         return Action(kind, text, in_order and not "".join(outside).strip())
 
     def _lay_out(self, passages: Sequence[Passage]) -> str:
-        return "\n".join(f"Doc {n}(Title: {hit.title}) {hit.text}" for n, hit in enumerate(passages, 1))
+        return "\n".join(
+            f"Doc {n}(Title: {hit.title}) {hit.text}" if hit.title else f"Page {n}: {hit.text}"
+            for n, hit in enumerate(passages, 1)
+        )

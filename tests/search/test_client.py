@@ -3,9 +3,9 @@ import asyncio
 import pytest
 
 from raypipe.agent import together
-from raypipe.config.recipe import ToolsConfig
-from raypipe.envs.search_client import SearchClient
+from raypipe.config.search import ToolsConfig
 from raypipe.errors import Outage
+from raypipe.search.client import SearchClient
 
 
 def test_equal_queries_share_one_call_and_a_failure_is_not_remembered():

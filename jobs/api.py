@@ -1,0 +1,44 @@
+"""Training from Python. docs/extending.md shows its use."""
+
+import sys
+import sysconfig
+from typing import Any
+
+from raypipe.config.loading import make_recipe, read_recipe, with_overrides
+from raypipe.errors import InputError, RunError
+from raypipe.plugins.loading import FROM_PYTHON, METHODS
+
+__all__ = ["InputError", "RunError", "train"]
+
+
+def train(
+    recipe: str, *overrides: str, tool: Any = None, reward: Any = None, env: Any = None, expansion: Any = None
+) -> dict[str, Any]:
+    """As `raypipe train`, and returns the run's summary. Each object is a plug-in, ready to be called."""
+    from actors.run import run_recipe
+
+    given = {"retriever": tool, "reward": reward, "env": env, "expansion": expansion}
+    plugins = {section: plugin for section, plugin in given.items() if plugin is not None}
+    sections = [
+        f"{section}={{kind: plugin, file: {FROM_PYTHON}, name: {type(plugin).__name__}, options: {{}}}}"
+        for section, plugin in plugins.items()
+    ]
+    loaded = make_recipe(with_overrides(read_recipe(recipe), sections), overrides, f"The recipe {recipe}")
+    for section, plugin in plugins.items():
+        if isinstance(plugin, type) or not hasattr(plugin, METHODS[section]):
+            raise InputError(f"{plugin!r} must be an object with a method `{METHODS[section]}`.")
+        getattr(loaded, section)._code = _pickled(plugin)
+    return run_recipe(loaded)
+
+
+def _pickled(plugin: Any) -> bytes:
+    """With its class, unless that is installed: the workers may not be able to import it."""
+    import cloudpickle
+
+    module = sys.modules[type(plugin).__module__]
+    if not (getattr(module, "__file__", None) or "").startswith(sysconfig.get_path("purelib")):
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return cloudpickle.dumps(plugin)
+    except Exception as error:
+        raise InputError(f"{type(plugin).__name__} cannot be pickled for the workers: {error}") from None

@@ -1,0 +1,42 @@
+"""Host a service: `raypipe serve`, or `python -m jobs.serve`."""
+
+from typing import Annotated
+
+import typer
+
+from jobs.command import Overrides, exit_status, new_app, say
+from jobs.index import IndexFolder, open_built
+
+app = new_app()
+
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")]
+
+
+@app.callback()
+def serve() -> None:
+    """Host a service, until Ctrl-C."""
+
+
+@app.command()
+def retriever(
+    folder: IndexFolder, overrides: Overrides = None, host: Host = "127.0.0.1", port: Port = 8000
+) -> None:
+    """Answer Search-R1's and FlashRAG's routes. If RAYPIPE_RETRIEVER_KEY is set, clients must send it."""
+    with exit_status():
+        from raypipe.config.search import RETRIEVER_KEY
+        from raypipe.http import read_key
+        from raypipe.http_server import address_of, listen, serve_forever
+        from raypipe.retrieval.server import retriever_api
+
+        key, listener = read_key(None, RETRIEVER_KEY, "retriever"), listen(host, port)
+        index, config = open_built(folder, overrides)
+        say(
+            f"Serving {len(index.passages):,} passages at {address_of(listener)}"
+            + ", with no token" * (not key)
+        )
+        serve_forever(retriever_api(index.search_soon, config.top_k, key), listener)
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,36 @@
+"""The keys of a section that a user's own code fills."""
+
+import re
+from typing import Any, Literal
+
+from pydantic import Field, PrivateAttr, field_validator
+
+from raypipe.config.section import Numeral, Section
+
+_SECRET_NAME = re.compile(r"(api_?key|^key|(^|_)token|password|secret)$", re.IGNORECASE)
+
+
+class PluginConfig(Section):
+    kind: Literal["plugin"] = "plugin"
+    file: str = Field(min_length=1)
+    name: str | None = None
+    options: dict[str, Any] = {}
+    # What travels to the workers: the file's text, or a pickled object.
+    _code: str | bytes | None = PrivateAttr(None)
+
+    @field_validator("options")
+    @classmethod
+    def _are_plain(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return _plain(options)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        if secret := next(filter(_SECRET_NAME.search, map(str, value)), None):
+            raise ValueError(f"{secret} would be stored and logged. Read it from the environment instead")
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", value) if isinstance(value, Numeral) else False:
+        return float(value) if re.search("[.eE]", value) else int(value)
+    return str(value) if isinstance(value, Numeral) else value
