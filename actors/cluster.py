@@ -1,5 +1,6 @@
 """Connects to the user's Ray cluster, or starts a private one on loopback and ends it again."""
 
+import gc
 import os
 import time
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ def is_local() -> bool:
 
 def prepare_environment() -> None:
     """Call before importing ray, which reads some of these only then."""
+    _collect_rarely()
     if is_local():
         loopback = next((name for name in psutil.net_if_addrs() if name in ("lo", "lo0")), "lo")
         for name, value in (_LOCAL_DEFAULTS | {"GLOO_SOCKET_IFNAME": loopback}).items():
@@ -54,7 +56,7 @@ def connect() -> Iterator[str | None]:
                 context = _init(
                     address="local",
                     include_dashboard=True,
-                    runtime_env={"worker_process_setup_hook": f"{__name__}.restore_proxy"},
+                    runtime_env={"worker_process_setup_hook": f"{__name__}.prepare_worker"},
                 )
             yield f"http://{context.dashboard_url}"
     finally:
@@ -105,10 +107,20 @@ def _no_plain_http() -> Iterator[None]:
     try:
         yield
     finally:
-        restore_proxy()
+        _restore_proxy()
 
 
-def restore_proxy() -> None:
+def prepare_worker() -> None:
+    _collect_rarely()
+    _restore_proxy()
+
+
+def _collect_rarely() -> None:
+    """By default, a fifth of the time to import torch and transformers goes to looking for cycles."""
+    gc.set_threshold(50_000, 20, 20)
+
+
+def _restore_proxy() -> None:
     if os.environ.get("http_proxy") != _CLOSED_PORT:
         return
     for name in _PROXY:

@@ -9,6 +9,7 @@ from raypipe.evaluation.metrics import require_verdicts
 from raypipe.evaluation.predictions import judge_all
 from raypipe.evaluation.progress import Progress
 from raypipe.evaluation.report import make_report
+from raypipe.runs.checkpoints import Checkpoint
 from raypipe.runs.directory import predictions_file
 from raypipe.runs.display import Display
 from raypipe.runs.eval_inputs import EvalInputs, EvalRequest, load_eval_inputs
@@ -18,7 +19,7 @@ from raypipe.secrets import redact
 
 if TYPE_CHECKING:  # Ray is imported only once the inputs have been checked.
     from actors.roles import Roles
-    from raypipe.runs.checkpoints import Checkpoint
+    from actors.services import Services
 
 _JUDGED_A_PART = 512
 
@@ -35,7 +36,7 @@ def run_evaluation(request: EvalRequest) -> dict[str, Any]:
         tracker = Tracker(inputs.recipe.tracking)
         inputs.create_directory()
         about = {"model": redact(request.model), "steps": step, "evaluation": given.identity}
-        record = RunRecord(inputs, tracker, "eval", about, summary.get("mlflow", {}).get("run_id"))
+        record = RunRecord(inputs, tracker, "eval", about, given.earlier)
         supervise(_Evaluation(given, step, progress, record).run, inputs, record, questions)
         summary = record.summary
     predictions = redact((inputs.directory.folder / predictions_file("test", step)).location)
@@ -46,17 +47,19 @@ class _Evaluation:
     def __init__(self, given: EvalInputs, step: int, progress: Progress, record: RunRecord) -> None:
         self._given, self._step, self._progress, self._record = given, step, progress, record
 
-    async def run(self, roles: "Roles", display: Display) -> None:
+    async def run(self, services: "Services") -> None:
+        from actors.roles import Roles
         from actors.waiting import first_of
         from actors.weights import WeightStore
 
         if unanswered := self._progress.unanswered():
-            store = roles.start("weights", WeightStore) if self._given.checkpoint else None
-            await first_of(self._answer(unanswered, store, roles, display), roles.generate(store))
-        if judge := (await roles.connected()).judge:
+            with Roles(services) as roles:
+                store = roles.start("weights", WeightStore) if self._given.checkpoint else None
+                await first_of(self._answer(unanswered, store, roles, services.display), roles.run(store))
+        if judge := (await services.connected()).judge:
             rows = self._progress.unjudged()
             for start in range(0, len(rows), _JUDGED_A_PART):
-                display.status(f"Judging: {len(rows) - start} left")
+                services.display.status(f"Judging: {len(rows) - start} left")
                 part = rows[start : start + _JUDGED_A_PART]
                 self._progress.add(
                     part, await judge_all(judge, [self._progress.predictions[r] for r in part])
@@ -72,10 +75,10 @@ class _Evaluation:
         recipe, problems = roles.layout.recipe, self._given.inputs.held_out["test"]
         if len(rows) < len(problems):
             display.note(f"Going on: {len(problems) - len(rows)} of {len(problems)} questions are answered.")
-        starting: list[Any] = [roles.connected()]
+        starting: list[Any] = [roles.services.connected()]
         if checkpoint := self._given.checkpoint:
             starting.append(
-                roles.call("load the checkpoint", _publish, store, checkpoint, recipe.run.timeout_s)
+                roles.services.call("load the checkpoint", _publish, store, checkpoint, recipe.run.timeout_s)
             )
         await roles.within("the weights and the tools", together(starting))
         while rows:
@@ -85,7 +88,7 @@ class _Evaluation:
             display.advance(len(problems) - len(rows), "questions answered")
 
 
-def _publish(store: Any, checkpoint: "Checkpoint", seconds: float) -> None:
+def _publish(store: Any, checkpoint: Checkpoint, seconds: float) -> None:
     from actors.weight_transfer import publish
 
     publish(store, checkpoint.step, checkpoint.weights(), seconds)

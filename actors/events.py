@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from raypipe.runs.resuming import Start
 
 
 @dataclass(frozen=True)
@@ -24,14 +27,9 @@ class LearnerLinks:
     directory: str
     queue: Any
     store: Any
-    events: Any
-
-
-@dataclass(frozen=True)
-class Placed:
-    """This role has the resources that it asked for."""
-
-    role: str
+    start: "Start"
+    host: Any
+    label: str  # by which it tells the host that it has been placed
 
 
 @dataclass(frozen=True)
@@ -56,8 +54,13 @@ class Pinned:
 
 
 @dataclass(frozen=True)
+class Saved:
+    step: int
+
+
+@dataclass(frozen=True)
 class Finished:
     pass
 
 
-Event = Placed | Status | Stepped | Pinned | Finished
+Event = Status | Stepped | Pinned | Saved | Finished

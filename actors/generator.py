@@ -2,32 +2,31 @@
 
 import asyncio
 import itertools
+import traceback
 from typing import Any
 
-import torch
-
 from actors.events import GeneratorLinks
+from actors.failures import is_death
+from actors.health import ask
 from actors.metrics import Activity
 from actors.placement import threads_here
 from actors.queue import Work
 from actors.tools import grade_through, search_through
 from actors.waiting import within
-from actors.weight_transfer import fetch
 from raypipe.agent import Agent, together
 from raypipe.config.recipe import WarmStartConfig
 from raypipe.data.problem import Problem
 from raypipe.engines.base import NO_WEIGHTS
-from raypipe.engines.choice import start_engine
 from raypipe.envs.code import CodeEnv
 from raypipe.envs.demonstrations import Script, derive, derive_programs, play_all
 from raypipe.envs.search import SearchEnv
-from raypipe.errors import Outage, UnfitProblem, Unscored
+from raypipe.errors import Crashed, EngineFailure, InputError, Lost, Outage, RunError, UnfitProblem, Unscored
 from raypipe.evaluation.predictions import Prediction, predict
 from raypipe.evaluation.programs import predict_programs
 from raypipe.method import make_env, make_expansion
 from raypipe.runs.layout import Layout
+from raypipe.secrets import redact
 from raypipe.seeds import derive_seed
-from raypipe.text import Codec
 from raypipe.tree import Group, Node
 from raypipe.tree_arrow import to_table
 
@@ -43,16 +42,28 @@ class Generator:
         self._config, self._lease_s = recipe.generator, recipe.flow.lease_s
         self._queue, self._store, self._judges = links.queue, links.store, itertools.cycle(links.judges)
         self._activity = Activity(links.run, name)
+        self._has_worked = False
         self._growing: set[asyncio.Task[None]] = set()
         self._turn = asyncio.Lock()  # Held to take work or change weights, and through a whole evaluation.
 
     async def start(self) -> None:
         self._activity("starting its engine")
+        # Imported here, so that the driver, which imports this class, does not wait for them.
+        import torch
+
+        from raypipe.engines.choice import start_engine
+        from raypipe.text import Codec
+
         torch.set_num_threads(threads_here(self._layout.generator))
         recipe = self._layout.recipe
         codec = Codec(recipe.model.name)
         self._engine = start_engine(
-            recipe.model, codec, self._config, recipe.env.max_context_tokens, is_fixed=self._store is None
+            recipe.model,
+            codec,
+            self._config,
+            recipe.env.max_context_tokens,
+            self._store is None,
+            recipe.run.deterministic,
         )
         through = grade_through if recipe.is_code else search_through
         self._env = make_env(recipe.env, codec, through(self._tools, self._timeout_s))
@@ -62,7 +73,7 @@ class Generator:
         """Finishes what it has begun. It keeps the turn for good, and so takes nothing more."""
         await self._turn.acquire()
         self._activity("finishing its groups")
-        await asyncio.gather(*self._growing)
+        await self._drain()
         await self.close()
 
     async def close(self) -> None:
@@ -82,12 +93,17 @@ class Generator:
     async def run(self) -> None:
         """Works until it is killed, and raises if anything but an outage goes wrong."""
         self._expansion = make_expansion(self._layout.recipe.expansion)
-        await together([self._follow_weights(), self._take_work()])
+        try:
+            await together([self._follow_weights(), self._take_work()])
+        except EngineFailure as error:
+            if self._has_worked:  # Or a new one would fail the same way.
+                raise Lost(f"The engine of {self._name} failed ({error})") from error
+            raise
 
     async def evaluate(self, version: int, problems: list[Problem]) -> list[Prediction]:
         async with self._turn:
             # Training groups finish first: the pinned version may be older than their leases allow.
-            await asyncio.gather(*self._growing)
+            await self._drain()
             if self._store is not None:
                 await self._load(version)
             self._activity("evaluating", f"weights {version}")
@@ -102,6 +118,12 @@ class Generator:
 
             return await together(map(ask, problems))
 
+    async def _drain(self) -> None:
+        try:
+            await asyncio.gather(*self._growing)
+        except EngineFailure as error:
+            raise Lost(f"The engine of {self._name} failed ({error})") from error
+
     async def _follow_weights(self) -> None:
         while True:
             if (
@@ -114,6 +136,8 @@ class Generator:
                     await self._load()
 
     async def _load(self, pinned: int | None = None) -> None:
+        from actors.weight_transfer import fetch
+
         version, buckets, probe = await self._ask("the weight store", self._store.buckets.remote(pinned))
         if version != self._engine.version:
             self._activity("loading weights", version)
@@ -145,17 +169,42 @@ class Generator:
     async def _grow(self, work: Work) -> None:
         problem, lease = work.problem, work.lease
         agent = Agent(self._engine, self._env, self._config.temperature)
+        deadline = asyncio.timeout(self._lease_s)
         try:
-            seed = derive_seed(self._seed, "group", lease.ticket, lease.redraws)
-            trees = await asyncio.wait_for(self._expansion.grow(agent, problem, seed), self._lease_s)
+            async with deadline:
+                seed = derive_seed(self._seed, "group", lease.ticket, lease.redraws)
+                trees = await self._expansion.grow(agent, problem, seed)
+            self._has_worked = True
             table = to_table([Group(lease.ticket, problem.dataset, problem.id, work.epoch, trees)])
-            await self._ask("a judge", next(self._judges).judge.remote(work, table, dict(agent.seconds)))
-        except TimeoutError:
-            print(f"Gave up on problem {problem.id} of {problem.dataset}: its lease has expired.")
-        except (Outage, UnfitProblem) as error:
-            reason = str(getattr(error, "cause", error))  # Without the traceback that Ray adds.
-            kinds = isinstance(error, Outage), isinstance(error, Unscored)
-            await self._ask("the queue", self._queue.fail.remote(lease, reason, *kinds))
+            await ask(
+                "judge",
+                next(self._judges),
+                "judge",
+                work,
+                table,
+                dict(agent.seconds),
+                seconds=self._timeout_s,
+            )
+        except (InputError, RunError, EngineFailure):
+            raise
+        except Exception as error:
+            if deadline.expired():
+                print(f"Gave up on problem {problem.id} of {problem.dataset}: its lease has expired.")
+            elif is_death(error):
+                raise
+            else:
+                await self._ask("the queue", self._report(work, error))
+
+    def _report(self, work: Work, error: Exception) -> Any:
+        cause = getattr(error, "cause", error)  # Without the traceback that Ray adds.
+        if isinstance(cause, Crashed):
+            return self._queue.crash.remote(work.lease, cause.role)
+        reason = str(cause)
+        if not isinstance(cause, Outage | UnfitProblem):
+            print(redact("".join(traceback.format_exception(error))))
+            reason = f"it raised {type(cause).__name__}: {reason:.200} (run.log has the traceback)"
+        kinds = not isinstance(cause, UnfitProblem), isinstance(cause, Unscored)
+        return self._queue.fail.remote(work.lease, redact(reason), *kinds)
 
     async def _ask(self, who: str, call: Any) -> Any:
         return await within(self._timeout_s, who, call)

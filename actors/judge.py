@@ -15,11 +15,8 @@ from raypipe.tree_arrow import from_table, to_table
 
 
 class Judge:
-    def __init__(self, config: RewardConfig, model: str, queue: Any) -> None:
-        self._config, self._model, self._queue = config, model, queue
-
-    async def connect(self, scorers: Scorers) -> None:
-        self._reward = make_reward(self._config, scorers, self._model)
+    def __init__(self, config: RewardConfig, scorers: Scorers, model: str, queue: Any) -> None:
+        self._reward, self._queue = make_reward(config, scorers, model), queue
 
     async def judge(self, work: Work, table: pa.Table, seconds: dict[str, float]) -> None:
         started = time.monotonic()

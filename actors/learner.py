@@ -10,23 +10,22 @@ import ray
 import torch
 import torch.distributed as dist
 
-from actors.events import Event, Finished, LearnerLinks, Pinned, Status, Stepped
+from actors.events import Event, Finished, LearnerLinks, Pinned, Saved, Status, Stepped
 from actors.metrics import Activity
 from actors.placement import threads_here
 from actors.queue import Batch
 from actors.waiting import get_within
-from actors.weight_transfer import publish
+from actors.weight_transfer import publish, read
 from raypipe.engines.probe import PROBE_TEXT
 from raypipe.errors import RunError
 from raypipe.learning.advantages import assign_advantages
-from raypipe.learning.learner import Learner
 from raypipe.learning.schedule import learning_rate
-from raypipe.models import load_model
 from raypipe.rewards.boundary import pay_boundary
 from raypipe.runs.batch_metrics import batch_metrics
-from raypipe.runs.checkpoints import save_checkpoint
+from raypipe.runs.checkpoints import Checkpoint, save_checkpoint
 from raypipe.runs.directory import RunDirectory, to_parquet
 from raypipe.runs.layout import Layout
+from raypipe.runs.restoring import start_learner
 from raypipe.text import Codec
 from raypipe.tree import Group
 from raypipe.tree_arrow import from_table
@@ -40,7 +39,6 @@ class LearnerWorker:
     def __init__(self, layout: Layout, links: LearnerLinks) -> None:
         recipe = layout.recipe
         torch.set_num_threads(threads_here(layout.learner))
-        torch.manual_seed(recipe.run.seed)  # A new adapter is random.
         self._recipe, self._links = recipe, links
         self._directory = RunDirectory(links.directory)
         self._is_first = dist.get_rank() == 0
@@ -49,30 +47,41 @@ class LearnerWorker:
         self._activity = Activity(links.run, f"learner-{dist.get_rank()}")
         self._activity("loading the model")
         self._probe_ids = Codec(recipe.model.name).encode(PROBE_TEXT)[: recipe.env.max_context_tokens - 1]
-        reference = load_model(recipe.model) if recipe.loss.kl and not recipe.model.lora else None
-        model, temperature = load_model(recipe.model), recipe.generator.temperature
-        self._learner = Learner(
-            model, recipe.learner, recipe.loss, temperature, reference, recipe.model.device
-        )
+        self._learner = start_learner(recipe, links.start)
+        self._saved_step: int | None = None
 
     def run(self) -> None:
-        recipe, step = self._recipe, 0
-        metrics = self._warm_start()
-        self._publish(0)
-        self._tell(Stepped(0, metrics))
-        self._pin(0, recipe.eval.due(0))
-        if recipe.warm_start and recipe.loss.kl:
-            self._checkpoint(0)  # These weights are the reference, and are kept nowhere else.
-
-        while self._step(step + 1):
+        recipe, checkpoint = self._recipe, self._links.start.checkpoint
+        step = self._resume(checkpoint) if checkpoint else self._begin()
+        self._pin(step, recipe.eval.due(step))
+        while (batch := self._step(step + 1)).groups:
             step += 1
-            self._pin(step, recipe.eval.due(step))
-            if step % recipe.run.checkpoint_every == 0:
+            # Saved first, so that these evaluations are never of weights that a rollback discards.
+            if step % recipe.run.checkpoint_every == 0 or step == recipe.run.steps:
                 self._checkpoint(step)
-        self._pin(step, [split for split in recipe.eval.splits if split not in recipe.eval.due(step)])
-        if step % recipe.run.checkpoint_every:
+            self._pin(step, recipe.eval.due(step))
+        if self._saved_step != step:
             self._checkpoint(step)
-        self._tell(Finished())
+        if not batch.is_stopped:
+            self._pin(step, [split for split in recipe.eval.splits if split not in recipe.eval.due(step)])
+            self._tell(Finished())
+
+    def _begin(self) -> int:
+        metrics = {} if self._links.start.fork else self._warm_start()
+        self._publish(0)
+        self._tell(Stepped(0, metrics | {"spent/generated_tokens": 0, "spent/tool_calls": 0}))
+        if self._recipe.warm_start or self._links.start.fork:
+            self._checkpoint(0)
+        return 0
+
+    def _resume(self, checkpoint: Checkpoint) -> int:
+        self._saved_step = checkpoint.step
+        self._publish(checkpoint.step)
+        for step, weights in checkpoint.unevaluated().items() if self._is_first else ():
+            self._get("earlier evaluations to end", self._links.store.pin.remote(step))
+            publish(self._links.store, step, weights, self._recipe.run.timeout_s)
+            self._tell(Pinned(step, self._recipe.eval.due(step)))
+        return checkpoint.step
 
     def _warm_start(self) -> dict[str, float]:
         if self._recipe.warm_start is None:
@@ -87,13 +96,13 @@ class LearnerWorker:
             "warm_start/last_loss": losses[-1],
         }
 
-    def _step(self, step: int) -> bool:
-        """False if there is nothing more to train on."""
+    def _step(self, step: int) -> Batch:
+        """The batch that it trained, which is empty if there is nothing more."""
         started = time.monotonic()
         self._activity("waiting for groups", f"of step {step}")
         batch = self._next_batch(step)
         if not batch.groups:
-            return False
+            return batch
         groups = self._groups([queued.table for queued in batch.groups])
         arrived = time.monotonic()
         self._activity("training", f"step {step}")
@@ -125,14 +134,14 @@ class LearnerWorker:
             metrics |= {f"time/{name}_s": value for name, value in seconds.items()}
             self._tell(Stepped(step, metrics))
         dist.barrier()  # Until the queue has advanced, it would hand out the same batch again.
-        return True
+        return batch
 
     def _next_batch(self, step: int) -> Batch:
         seconds = self._recipe.run.timeout_s
         deadline = time.monotonic() + seconds
         while (batch := self._get("the queue", self._links.queue.batch.remote(_POLL_S))) is None:
             if time.monotonic() > deadline:
-                failure, _ = self._get("the queue", self._links.queue.trouble.remote())
+                failure = self._get("the queue", self._links.queue.last_failure.remote())
                 hint = f"A group last failed because {failure}." if failure else "Raise run.timeout_s."
                 raise RunError(f"Waited {seconds:g} s for the groups of step {step}. {hint}")
         return batch
@@ -155,17 +164,28 @@ class LearnerWorker:
 
     def _checkpoint(self, step: int) -> None:
         self._activity("saving a checkpoint", f"of step {step}")
-        tensors = self._learner.optimizer.state()
+        tensors, self._saved_step = self._learner.optimizer.state(), step
         if not self._is_first:
             deque(tensors, maxlen=0)
             return
-        flow, ready = self._get("the queue", self._links.queue.snapshot.remote())
-        files = {"ready.parquet": to_parquet(self._groups(ready))}
-        save_checkpoint(self._directory.checkpoints, step, tensors, {"flow": flow}, files)
+        queue, seconds = self._links.queue, self._recipe.run.timeout_s
+        # In this order: an evaluation that is no longer pinned has already steered the queue.
+        pinned = self._get("the weight store", self._links.store.pinned.remote())
+        flow, ready = self._get("the queue", queue.snapshot.remote())
+        save_checkpoint(
+            self._directory.checkpoints,
+            step,
+            tensors,
+            {"flow": flow},
+            {"ready.parquet": to_parquet(self._groups(ready))},
+            {earlier: read(buckets, seconds) for earlier, buckets in pinned.items() if earlier < step},
+            before_commit=lambda: self._get("the driver to record the step", queue.until_heard.remote()),
+        )
+        self._tell(Saved(step))
 
     def _tell(self, event: Event) -> None:
         if self._is_first:
-            self._links.events.put(event)
+            self._get("the queue", self._links.queue.tell.remote(event))
 
     def _get(self, what: str, refs: Any) -> Any:
         return get_within(self._recipe.run.timeout_s, what, refs)

@@ -3,11 +3,8 @@
 import os
 from typing import Any
 
-from ray.exceptions import RayActorError
-
 from actors.placement import threads_here
 from actors.serving import Application, settle_in
-from actors.waiting import within
 from raypipe.config.recipe import LlmJudgeConfig
 from raypipe.errors import Unscored
 from raypipe.judging.base import Case
@@ -18,8 +15,8 @@ _MOST_REQUESTS = 4096  # Cached verdicts need not wait behind those that the lim
 
 
 class JudgeReplica:
-    def __init__(self, config: LlmJudgeConfig, role: Role, events: Any) -> None:
-        settle_in(role, events)
+    def __init__(self, config: LlmJudgeConfig, role: Role, host: Any) -> None:
+        settle_in(role, host)
         os.environ["OMP_NUM_THREADS"] = str(threads_here(role))  # Before torch is imported.
         self._judge = LlmJudge(config)
 
@@ -30,18 +27,8 @@ class JudgeReplica:
             return error  # Raised, it would reach the caller wrapped in a traceback.
 
 
-def judge_application(name: str, layout: Layout, events: Any) -> Application:
+def judge_application(name: str, layout: Layout, host: Any) -> Application:
     role = layout.scorer
     assert role
-    arguments = (layout.recipe.llm_judge, role, events)
+    arguments = (layout.recipe.llm_judge, role, host)
     return Application(name, role, JudgeReplica, arguments, {"max_ongoing_requests": _MOST_REQUESTS})
-
-
-async def ask_llm_judge(handle: Any, seconds: float, case: Case) -> bool:
-    try:
-        verdict = await within(seconds, "the LLM judge", handle.verdict.remote(case))
-    except RayActorError:
-        raise Unscored("the judge's replica died") from None
-    if isinstance(verdict, Unscored):
-        raise verdict
-    return verdict

@@ -1,71 +1,117 @@
-"""The driver's part in training: joins the queue, the judges and the learner to the other roles."""
+"""The driver's part in training, from one start of the learner to its end or its loss."""
 
-from collections.abc import Sequence
+import secrets
 from typing import Any
 
 from actors.evaluator import Evaluator
-from actors.events import Finished, LearnerLinks, Pinned, Status, Stepped
+from actors.events import Finished, LearnerLinks, Pinned, Saved, Status, Stepped
+from actors.failures import is_death
+from actors.host import Host
 from actors.judge import Judge
 from actors.queue import Queue
 from actors.roles import Roles
-from actors.trainer import fit
+from actors.trainer import fit, trainer_options
 from actors.waiting import first_of, within
 from actors.weights import WeightStore
 from raypipe.agent import together
+from raypipe.errors import RunError
 from raypipe.flow.scaling import PoolScaler
-from raypipe.runs.display import Display
+from raypipe.runs.claim import Claim
 from raypipe.runs.inputs import Inputs
 from raypipe.runs.record import RunRecord
+from raypipe.runs.resuming import Start
+
+_REASONS_SHOWN = 10
 
 
 class Pipeline:
-    def __init__(self, inputs: Inputs, roles: Roles, record: RunRecord, display: Display) -> None:
-        self._inputs, self._roles, self._record, self._display = inputs, roles, record, display
+    def __init__(self, inputs: Inputs, start: Start, roles: Roles, record: RunRecord, claim: Claim) -> None:
+        self._inputs, self._start, self._roles, self._record, self._claim = (
+            inputs,
+            start,
+            roles,
+            record,
+            claim,
+        )
+        self._services, self._display = roles.services, roles.services.display
         self._recipe, self._pool = roles.layout.recipe, roles.pool
         role = roles.layout.generator
         self._scaler = PoolScaler(role.fewest, role.most, self._recipe.cluster.scale_s)
-        self._evaluator = Evaluator(inputs, roles, record, display)
+        self._evaluator = Evaluator(inputs, roles, record)
+        self._dropped: list[dict[str, Any]] = []
+        self.first_step = self.step = self.saved_step = start.checkpoint.step if start.checkpoint else 0
 
     async def run(self) -> None:
-        recipe, roles = self._recipe, self._roles
-        queue = self._queue = roles.start("queue", Queue, roles.name, self._inputs.train, recipe)
-        store = roles.start("weights", WeightStore)
+        recipe, roles, services, layout = self._recipe, self._roles, self._services, self._roles.layout
+        # The slowest to start is first.
+        trainer = roles.start("learner", Host, max_concurrency=2, **trainer_options(layout))
+        queue = self._queue = roles.start(
+            "queue", Queue, services.name, self._inputs.train, recipe, self._start.checkpoint
+        )
+        store = self._store = roles.start("weights", WeightStore)
+        scoring = (recipe.reward, services.scorers, recipe.model.name, queue)
         judges = [
-            roles.start(f"judge-{n}", Judge, recipe.reward, recipe.model.name, queue)
-            for n in range(recipe.judges.workers)
+            roles.start(f"judge-{n}", Judge, *scoring, restarts=True) for n in range(recipe.judges.workers)
         ]
-        links = LearnerLinks(roles.name, self._inputs.directory.folder.location, queue, store, roles.mailbox)
-        learner = roles.call("run the learner", fit, roles.layout, links)
-        work = [self._connect(judges), self._demonstrate(), self._follow(), self._evaluator.run(store, queue)]
-        await first_of(together([*work, learner]), roles.generate(store, queue, judges))
+        location, label = self._inputs.directory.folder.location, secrets.token_hex(4)
+        links = LearnerLinks(services.name, location, queue, store, self._start, services.host, label)
+        learner = trainer.call.options(name="run the learner").remote(fit, layout, links)
+        work = [services.until_placed(layout.learner, label), self._prepare(), self._follow(), learner]
+        await first_of(
+            together([*work, self._evaluator.run(store, queue)]),
+            together([roles.run(store, queue, judges), self._leave()]),
+        )
 
-    async def _connect(self, judges: Sequence[Any]) -> None:
-        scorers = await self._roles.connected()
-        await self._roles.within("the judges", together(each.connect.remote(scorers) for each in judges))
+    async def _prepare(self) -> None:
+        await self._services.connected()
         self._pool.may_sample.set()
+        config, inputs, generator = self._recipe.warm_start, self._inputs, None
+        while config and not (self._start.checkpoint or self._start.fork):
+            generator, *_ = await self._pool.some(other_than=generator)
+            asked = generator.demonstrate.remote(
+                inputs.scripts, [] if inputs.scripts else inputs.train, config
+            )
+            try:
+                episodes = await self._roles.within("the demonstrations", asked)
+            except Exception as error:
+                if not is_death(error):
+                    raise
+            else:
+                return await self._roles.within("the queue", self._queue.keep_demonstrations.remote(episodes))
 
-    async def _demonstrate(self) -> None:
-        config, inputs = self._recipe.warm_start, self._inputs
-        if config is not None:
-            problems = [] if inputs.scripts else inputs.train
-            generator, *_ = await self._pool.some()
-            episodes = generator.demonstrate.remote(inputs.scripts, problems, config)
-            await self._roles.within("the demonstrations", self._queue.keep_demonstrations.remote(episodes))
+    async def _leave(self) -> None:
+        await self._services.is_leaving.wait()
+        if self.step > self.saved_step:
+            self._display.note(
+                "Saving a checkpoint once this step is trained. A second signal leaves without."
+            )
+        await together([self._queue.stop.remote(), self._store.stop_waiting.remote()])
 
     async def _follow(self) -> None:
-        events = self._roles.events
+        await self._note_drops(is_first=True)
+        has_handled_one = False
         while True:
             # Twice the limit, so that a learner which is itself waiting says first what for.
-            match await within(2 * self._recipe.run.timeout_s, "word from the learner", events.get()):
+            asked = self._queue.next_event.remote(has_handled_one)
+            event, has_handled_one = (
+                await within(2 * self._recipe.run.timeout_s, "word from the learner", asked),
+                True,
+            )
+            self._claim.check()
+            match event:
                 case Status(text):
                     self._display.status(text)
                 case Stepped(0, metrics):
-                    self._record.add_step(0, metrics | {"spent/generated_tokens": 0, "spent/tool_calls": 0})
+                    self._record.add_step(0, metrics)
                 case Stepped(step, metrics):
-                    self._stepped(step, metrics)
                     await self._note_drops()
+                    self._stepped(step, metrics)
                 case Pinned() as pinned:
                     self._evaluator.pinned.put_nowait(pinned)
+                case Saved(step):
+                    await self._note_drops()
+                    self._record.prune_checkpoints()
+                    self.saved_step = step
                 case Finished():
                     await self._note_drops()
                     self._evaluator.pinned.put_nowait(None)
@@ -74,10 +120,17 @@ class Pipeline:
     def _stepped(self, step: int, metrics: dict[str, float]) -> None:
         ready, starting = len(self._pool.ready), len(self._pool.starting)
         metrics = metrics | {"time/evaluating_s": self._evaluator.take_seconds(), "flow/generators": ready}
-        self._roles.metrics.step(step, metrics)
-        self._record.add_step(step, metrics)
+        self.step, self._pool.losses = step, 0
+        self._services.metrics.step(step, metrics)
         self._display.step(step, metrics)
-        if step == 1 or metrics["time/evaluating_s"] > 0.1 * metrics["time/step_s"]:
+        for warning in self._record.add_step(step, metrics):
+            self._display.note(f"Warning at step {step}. {warning}")
+            if self._recipe.run.stop_on_collapse:
+                self._services.failure = RunError(
+                    f"Stopped by run.stop_on_collapse at step {step}. {warning}"
+                )
+                self._services.is_leaving.set()
+        if step == self.first_step + 1 or metrics["time/evaluating_s"] > 0.1 * metrics["time/step_s"]:
             return  # Its waits say nothing about the size of the pool.
         seconds = metrics["time/step_s"], metrics["time/wait_s"], metrics["time/held_back_s"]
         size = self._scaler.size_after(*seconds, ready=ready, starting=starting)
@@ -85,8 +138,14 @@ class Pipeline:
             self._display.note(f"Generators: {ready + starting} -> {size}")
             self._pool.resize(size)
 
-    async def _note_drops(self) -> None:
-        _, dropped = await self._roles.within("the queue", self._queue.trouble.remote())
-        for reason in dropped.keys() - self._record.summary["dropped"].keys():
-            self._display.note(f"A problem was dropped because {reason}. run.log names each one.")
-        self._record.summary["dropped"] = dropped
+    async def _note_drops(self, is_first: bool = False) -> None:
+        new = await self._roles.within("the queue", self._queue.dropped.remote(len(self._dropped)))
+        reasons = {each["reason"] for each in self._dropped} if new else set()
+        for each in () if is_first else new:
+            if each["reason"] not in reasons and len(reasons) < _REASONS_SHOWN:
+                name = f"{each['problem_id']} of {each['dataset']}"
+                self._display.note(f"Dropped problem {name}: {each['reason']}. dropped.jsonl lists them all.")
+            reasons.add(each["reason"])
+        self._dropped += new
+        if new or is_first:
+            self._record.set_dropped(self._dropped)

@@ -1,4 +1,4 @@
-"""The pool of generators, which grows and shrinks while the run goes on."""
+"""The pool of generators, which grows and shrinks while the run goes on, and replaces those that it loses."""
 
 import asyncio
 import itertools
@@ -8,26 +8,24 @@ from typing import Any
 
 import ray
 
+from actors.failures import is_death
+from actors.health import watch
 from actors.metrics import Metrics
 from actors.placement import unplaced
-from actors.waiting import Changes, within
-from raypipe.runs.layout import Role
+from actors.waiting import Changes, first_of, within
+from raypipe.errors import Lost, RunError
+from raypipe.runs.layout import Layout
 
 _CLOSING_S = 2
+_LOSSES_TO_GIVE_UP = 20  # and two more for each generator
 
 
 class GeneratorPool:
     def __init__(
-        self,
-        role: Role,
-        spawn: Callable[[str], Any],
-        note: Callable[[str], None],
-        metrics: Metrics,
-        placement_s: float,
-        timeout_s: float,
+        self, layout: Layout, spawn: Callable[[str], Any], note: Callable[[str], None], metrics: Metrics
     ) -> None:
-        self._role, self._spawn, self._note, self._metrics = role, spawn, note, metrics
-        self._placement_s, self._timeout_s = placement_s, timeout_s
+        self._role, self._spawn, self._note, self._metrics = layout.generator, spawn, note, metrics
+        self._cluster, self._timeout_s = layout.recipe.cluster, layout.recipe.run.timeout_s
         self._names = (f"generator-{number}" for number in itertools.count())
         self._actors: dict[str, Any] = {}
         self._lives: dict[str, asyncio.Task[None]] = {}
@@ -38,18 +36,23 @@ class GeneratorPool:
         self.may_sample = asyncio.Event()
         self.starting: list[str] = []
         self.ready: list[str] = []
+        self.losses = 0  # since the job last made progress
 
-    async def run(self) -> None:
-        """Starts the fewest, and raises the first failure of any."""
+    async def run(self, release: Callable[[str], object]) -> None:
+        """Starts the fewest, and raises the first failure that a new generator would not mend."""
+        self._release = release
         for _ in range(self._role.fewest):
             self._add(is_needed=True)
         if failure := await self._changes.until(lambda: self._failure, seconds=None):
             raise failure
 
-    async def some(self) -> list[Any]:
+    async def some(self, other_than: Any = None) -> list[Any]:
         """Those that are ready, as soon as there is one. A call made at once ends before they retire."""
-        names = await self._changes.until(lambda: self.ready or None, seconds=None)
-        return [self._actors[name] for name in names or ()]
+
+        def others() -> list[Any] | None:
+            return [actor for name in self.ready if (actor := self._actors[name]) is not other_than] or None
+
+        return await self._changes.until(others, seconds=None) or []
 
     def resize(self, size: int) -> None:
         while len(self.starting) + len(self.ready) < size:
@@ -63,6 +66,8 @@ class GeneratorPool:
 
     def close(self) -> None:
         """Engines get a moment to remove their scratch files and end their own processes."""
+        for task in self._tasks:
+            task.cancel()
         closing = [self._actors[name].close.remote() for name in self.ready]
         ray.wait(closing, num_returns=len(closing), timeout=_CLOSING_S)
         for actor in self._actors.values():
@@ -78,25 +83,55 @@ class GeneratorPool:
     async def _live(self, name: str, is_needed: bool) -> None:
         actor = self._actors[name]
         try:
-            await asyncio.wait_for(actor.__ray_ready__.remote(), self._placement_s)
+            if await self._is_placed(name, is_needed):
+                await within(self._timeout_s, f"{name} to start its engine", actor.start.remote())
+                self.starting.remove(name)
+                self.ready.append(name)
+                self._changed()
+                await first_of(self._sample(actor), watch(name, actor, self._cluster.silence_s))
+        except Exception as error:
+            if not is_death(error):
+                raise
+            self._replace(name, getattr(error, "cause", error))
+
+    async def _is_placed(self, name: str, is_needed: bool) -> bool:
+        try:
+            await asyncio.wait_for(self._actors[name].__ray_ready__.remote(), self._cluster.placement_s)
         except TimeoutError:
-            error = unplaced(self._role, self._placement_s)
-            if is_needed:
+            self.starting.remove(name)
+            error = unplaced(self._role, self._cluster.placement_s)
+            if is_needed or not (self.ready or self.starting):
                 raise error from None
             self._note(f"Going on without {name}. {error}")
-            self.starting.remove(name)
-            self._changed()
-            return
-        await within(self._timeout_s, f"{name} to start its engine", actor.start.remote())
-        self.starting.remove(name)
-        self.ready.append(name)
-        self._changed()
+            return False
+        return True
+
+    async def _sample(self, actor: Any) -> None:
         await self.may_sample.wait()
         await actor.run.remote()
 
+    def _replace(self, name: str, error: BaseException) -> None:
+        print(f"Lost {name}: {error}")
+        size = len(self.starting) + len(self.ready)
+        self.starting, self.ready = (
+            [each for each in names if each != name] for names in (self.starting, self.ready)
+        )
+        self._release(name)
+        self.losses += 1
+        if self.losses > _LOSSES_TO_GIVE_UP + 2 * self._role.most:
+            raise RunError(f"{self.losses} generators were lost with no progress between. The last: {error}")
+        self._note(f"{error if isinstance(error, Lost) else f'{name} died'}. Its problems are reissued.")
+        self.resize(size)
+
     async def _retire(self, name: str) -> None:
-        await within(self._timeout_s, f"{name} to finish its groups", self._actors[name].retire.remote())
-        self._lives[name].cancel()
+        life = self._lives[name]
+        try:
+            await within(self._timeout_s, f"{name} to finish its groups", self._actors[name].retire.remote())
+        except Exception as error:
+            if not is_death(error):
+                raise
+        else:
+            life.cancel()
 
     def _watch(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

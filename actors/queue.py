@@ -1,13 +1,14 @@
-"""The queue: hands out problems, and owns the scored groups until they are trained."""
+"""The queue: hands out problems, owns scored groups until they are trained, and relays the learner's news."""
 
+import asyncio
 import time
-from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 import ray
 
+from actors.events import Event
 from actors.metrics import Metrics
 from actors.waiting import Changes
 from raypipe.config.recipe import Recipe
@@ -17,7 +18,10 @@ from raypipe.flow.ledger import State
 from raypipe.flow.order import Order
 from raypipe.flow.scaling import FairShare
 from raypipe.flow.stage import Stage
+from raypipe.runs.checkpoints import Checkpoint
+from raypipe.runs.directory import from_parquet
 from raypipe.tree import Node
+from raypipe.tree_arrow import to_table
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,13 @@ class Queued:
 class Batch:
     groups: list[Queued]  # Empty once the work is over.
     is_plateau: bool
+    is_stopped: bool  # before its end
 
 
 class Queue:
-    def __init__(self, run: str, problems: list[Problem], recipe: Recipe) -> None:
+    def __init__(
+        self, run: str, problems: list[Problem], recipe: Recipe, checkpoint: Checkpoint | None = None
+    ) -> None:
         self._order = Order(problems, recipe.run.seed)
         tickets = recipe.data.epochs and recipe.data.epochs * len(problems)
         self._admission = Admission(recipe.flow, recipe.run.steps, tickets, Stage.of(recipe))
@@ -49,6 +56,10 @@ class Queue:
         self._demonstrations: list[list[Node]] | None = None
         self._held_back_s = 0.0
         self._held_back_since: float | None = None
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
+        self._is_stopped = False
+        if checkpoint:
+            self._restore(checkpoint)
 
     async def keep_demonstrations(self, episodes: list[list[Node]]) -> None:
         self._demonstrations = episodes
@@ -62,9 +73,9 @@ class Queue:
         """For a generator that is growing `held` groups, and has room for `most` more."""
 
         def take() -> list[Work] | None:
-            now, work = time.monotonic(), []
-            for _ in range(min(most, self._shares.allowance(generator, self._admission.available(), now))):
-                if lease := self._admission.lease(now):
+            now, work, available = time.monotonic(), [], self._admission.available()
+            for _ in range(available and min(most, self._shares.allowance(generator, available, now))):
+                if lease := self._admission.lease(now, generator):
                     work.append(Work(lease, *self._order[lease.ticket]))
             return work or None
 
@@ -83,6 +94,14 @@ class Queue:
         problem, _ = self._order[lease.ticket]
         print(f"Problem {problem.id} of {problem.dataset}, attempt {lease.attempt}: {reason}")
         self._admission.fail(lease, reason, retry, is_unscored)
+        self._changed()
+
+    async def crash(self, lease: Lease, role: str) -> None:
+        self._admission.crash(lease, role)
+        self._changed()
+
+    async def release(self, generator: str) -> None:
+        self._admission.release(generator)
         self._changed()
 
     async def validated(self, step: int, correctness: float) -> int | None:
@@ -105,7 +124,9 @@ class Queue:
         tickets = await self._changes.until(assemble, seconds)
         if tickets is None:
             return None
-        return Batch([self._groups[ticket] for ticket in tickets], self._admission.is_plateau())
+        return Batch(
+            [self._groups[ticket] for ticket in tickets], self._admission.is_plateau(), self._is_stopped
+        )
 
     async def advance(self) -> dict[str, float]:
         """Returns the flow's metrics for the step."""
@@ -121,24 +142,56 @@ class Queue:
             "time/held_back_s": held_back_s,
         }
 
-    async def trouble(self) -> tuple[str | None, dict[str, int]]:
-        """Why a group last failed, and how many problems have been dropped, by reason."""
-        return self._admission.last_failure, dict(self._admission.ledger.drop_reasons())
+    async def stop(self) -> None:
+        self._is_stopped = True
+        self._admission.stop()
+        self._changed()
+
+    async def last_failure(self) -> str | None:
+        return self._admission.last_failure
+
+    async def dropped(self, known: int) -> list[dict[str, Any]]:
+        """Those after the first `known`."""
+        rows = []
+        for ticket, reason in list(self._admission.ledger.dropped.items())[known:]:
+            problem, epoch = self._order[ticket]
+            rows.append(
+                {
+                    "group": ticket,
+                    "dataset": problem.dataset,
+                    "problem_id": problem.id,
+                    "epoch": epoch,
+                    "reason": reason,
+                }
+            )
+        return rows
 
     async def snapshot(self) -> tuple[dict[str, Any], list[ray.ObjectRef]]:
         """The ledger, and the groups that it calls ready."""
-        ledger = self._admission.ledger
-        state = {
-            "version": self._admission.version,
-            "order": self._order.identity,
-            "counts": dict(self._admission.counts),
-            "stage": self._admission.stage and asdict(self._admission.stage),
-            **ledger.snapshot(),
-        }
-        return state, [self._groups[entry.ticket].table for entry in ledger.having(State.READY)]
+        ready = [self._groups[entry.ticket].table for entry in self._admission.ledger.having(State.READY)]
+        return self._admission.snapshot() | {"order": self._order.identity}, ready
+
+    async def tell(self, event: Event) -> None:
+        self._events.put_nowait(event)
+
+    async def next_event(self, has_handled_one: bool) -> Event:
+        if has_handled_one:
+            self._events.task_done()
+        return await self._events.get()
+
+    async def until_heard(self) -> None:
+        """Until the driver has recorded all that it was told."""
+        await self._events.join()
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        self._admission.restore(checkpoint.state()["flow"])
+        for group in from_parquet(checkpoint.read("ready.parquet")):
+            seconds = dict.fromkeys(("generation", "tools", "judging"), 0.0)
+            self._groups[group.id] = Queued(ray.put(to_table([group])), seconds)
 
     def _changed(self) -> None:
-        now, states = time.monotonic(), Counter(entry.state for entry in self._admission.ledger.open.values())
+        now = time.monotonic()
+        states = {state: len(self._admission.ledger.having(state)) for state in State}
         if self._held_back_since is not None:
             self._held_back_s += now - self._held_back_since
         self._held_back_since = None if states[State.LEASED] or self._admission.available() else now

@@ -11,8 +11,8 @@ from raypipe.storage import home
 
 
 class Retriever:
-    def __init__(self, corpus: str | None, config: IndexConfig, role: Role, events: Any) -> None:
-        settle_in(role, events)
+    def __init__(self, corpus: str | None, config: IndexConfig, role: Role, host: Any) -> None:
+        settle_in(role, host)
         self._index = open_index(corpus, config, home() / "indexes")
         self._top_k = config.top_k
 
@@ -20,7 +20,7 @@ class Retriever:
         return await self._index.search_soon(query, self._top_k)
 
 
-def retriever_application(name: str, corpus: str | None, layout: Layout, events: Any) -> Application:
+def retriever_application(name: str, corpus: str | None, layout: Layout, host: Any) -> Application:
     role, scale_s = layout.retriever, layout.recipe.cluster.scale_s
     assert role
     scaling = {
@@ -36,4 +36,4 @@ def retriever_application(name: str, corpus: str | None, layout: Layout, events:
         "max_ongoing_requests": 4 * BATCH,  # The default of five would never fill a batch.
         "autoscaling_config": scaling if role.most > role.fewest else None,
     }
-    return Application(name, role, Retriever, (corpus, layout.recipe.retriever, role, events), options)
+    return Application(name, role, Retriever, (corpus, layout.recipe.retriever, role, host), options)

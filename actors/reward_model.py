@@ -5,21 +5,18 @@ import os
 from typing import Any
 
 from ray import serve
-from ray.exceptions import RayActorError
 
 from actors.placement import threads_here
 from actors.serving import Application, settle_in
-from actors.waiting import within
 from raypipe.config.recipe import LearnedRewardConfig
-from raypipe.errors import Unscored
 from raypipe.runs.layout import Layout, Role
 
 _BATCH = 64
 
 
 class RewardReplica:
-    def __init__(self, config: LearnedRewardConfig, role: Role, events: Any) -> None:
-        settle_in(role, events)
+    def __init__(self, config: LearnedRewardConfig, role: Role, host: Any) -> None:
+        settle_in(role, host)
         os.environ["OMP_NUM_THREADS"] = str(threads_here(role))  # Before torch is imported.
         from raypipe.reward_model.model import RewardModel
 
@@ -32,14 +29,7 @@ class RewardReplica:
         )
 
 
-def reward_application(name: str, layout: Layout, events: Any) -> Application:
+def reward_application(name: str, layout: Layout, host: Any) -> Application:
     assert layout.scorer
-    arguments = (layout.recipe.reward, layout.scorer, events)
+    arguments = (layout.recipe.reward, layout.scorer, host)
     return Application(name, layout.scorer, RewardReplica, arguments, {"max_ongoing_requests": 4 * _BATCH})
-
-
-async def ask_reward_model(handle: Any, seconds: float, question: str, program: str) -> float:
-    try:
-        return await within(seconds, "the reward model", handle.estimate.remote((question, program)))
-    except RayActorError:
-        raise Unscored("the reward model's replica died") from None

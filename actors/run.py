@@ -10,36 +10,59 @@ from actors.interruption import Interruption
 from raypipe.config.recipe import Recipe
 from raypipe.errors import InputError, RunError
 from raypipe.runs.chatter import chatter_to_log
+from raypipe.runs.claim import Claim, ClaimLost
 from raypipe.runs.display import Display
 from raypipe.runs.inputs import Inputs, load_inputs
 from raypipe.runs.record import RunRecord
+from raypipe.runs.resuming import check_same_run, earlier_run, find_fork, is_done
 from raypipe.runs.tracking import Tracker
 from raypipe.secrets import redact
 
 if TYPE_CHECKING:  # Ray is imported only once the inputs have been checked.
-    from actors.roles import Roles
+    from actors.services import Services
 
-Work = Callable[["Roles", Display], Awaitable[None]]
+Work = Callable[["Services"], Awaitable[None]]
 
 
 def run_recipe(recipe: Recipe) -> dict[str, Any]:
-    """Returns the run's summary."""
+    """Starts the run, or goes on with the one in its directory. Returns its summary."""
     prepare_environment()
     inputs = load_inputs(recipe, is_local())
-    tracker = Tracker(recipe.tracking)
-    inputs.create_directory()
-    record = RunRecord(inputs, tracker, "train")
-
-    async def train(roles: "Roles", display: Display) -> None:
-        from actors.pipeline import Pipeline
-
-        data = recipe.data
-        if data.world and not data.train and (data.corpus or data.validation or data.test):
-            display.note("data.train is not set, so your files are mixed with those of the sample world.")
-        await Pipeline(inputs, roles, record, display).run()
-
-    supervise(train, inputs, record, recipe.run.steps)
+    location = inputs.directory.folder.location
+    if is_new := earlier_run(location) is None:
+        find_fork(recipe.run)
+    tracker = Tracker(recipe.tracking, must_answer=is_new)
+    with Claim(inputs.directory.folder) as claim:
+        if earlier := earlier_run(location):
+            check_same_run(earlier, inputs)
+        else:
+            inputs.create_directory()
+        has_ended = earlier is not None and is_done(earlier, inputs.recipe)
+        record = RunRecord(inputs, tracker, "train", earlier=earlier)
+        inputs.directory.write_config(inputs.recipe)
+        if has_ended:
+            record.close("finished")
+        else:
+            _train(inputs, record, claim)
     return record.summary
+
+
+def _train(inputs: Inputs, record: RunRecord, claim: Claim) -> None:
+    async def work(services: "Services") -> None:
+        from actors.recovery import Recovery
+
+        data = inputs.recipe.data
+        if data.world and not data.train and (data.corpus or data.validation or data.test):
+            services.display.note(
+                "data.train is not set, so your files are mixed with those of the sample world."
+            )
+        await Recovery(inputs, record, claim).train(services)
+
+    try:
+        supervise(work, inputs, record, inputs.recipe.run.steps)
+    except (KeyboardInterrupt, RunError) as ending:
+        ending.add_note(f"To go on, give the same command with run.dir={record.summary['dir']}")
+        raise
 
 
 def supervise(work: Work, inputs: Inputs, record: RunRecord, total: int) -> None:
@@ -69,16 +92,18 @@ def _on_ray(
     display.status("Starting Ray")
     with connect() as dashboard:
         interruption.listen()  # Ray's core has put in a handler of its own.
-        from actors.roles import Roles
+        from actors.services import Services
 
         if dashboard:
             display.note(f"Ray dashboard: {dashboard} (`ray get-auth-token` prints its token)")
-        roles = Roles(inputs, record.summary["ray_name"], display, owns_cluster=dashboard is not None)
-        return not interruption.is_requested and roles.run(lambda: work(roles, display), interruption)
+        services = Services(inputs, record.summary["ray_name"], display, owns_cluster=dashboard is not None)
+        return not interruption.is_requested and services.run(lambda: work(services), interruption)
 
 
 def _fail(record: RunRecord, error: Exception) -> NoReturn:
     cause = explained_cause(error)
+    if isinstance(cause, ClaimLost):
+        raise cause
     record.close("failed", str(cause or f"{type(error).__name__}: {error}"))
     if cause is None:
         raise error

@@ -13,7 +13,6 @@ from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve._private import replica
 from ray.util import get_node_ip_address
 
-from actors.events import Placed
 from actors.placement import actor_options
 from raypipe.runs.layout import Role
 
@@ -29,11 +28,13 @@ class Application:
     options: dict[str, Any]
 
 
-def deploy(applications: Sequence[Application]) -> list[Any]:
+def deploy(applications: Sequence[Application], silence_s: float) -> list[Any]:
     """Their handles, once all are ready. It is one call, since Serve's client is not thread-safe."""
     serve.start(proxy_location="Disabled")
     try:
-        return serve.run_many([serve.RunTarget(_bound(each), each.name, None) for each in applications])
+        return serve.run_many(
+            [serve.RunTarget(_bound(each, silence_s), each.name, None) for each in applications]
+        )
     except RuntimeError:
         statuses = serve.status().applications
         for each in applications:
@@ -43,10 +44,14 @@ def deploy(applications: Sequence[Application]) -> list[Any]:
         raise
 
 
-def _bound(application: Application) -> Any:
+def _bound(application: Application, silence_s: float) -> Any:
     deployment: Any = serve.deployment(
         application.replica_class,
         max_constructor_retry_count=1,
+        # It takes three failed checks to replace a frozen replica. A dead one is noticed at the first.
+        health_check_period_s=min(5, silence_s / 4),
+        health_check_timeout_s=silence_s / 3,
+        graceful_shutdown_timeout_s=min(20, silence_s),
         ray_actor_options=actor_options(application.role),
         logging_config={"enable_access_log": False, "log_level": "WARNING"},
         **application.options,
@@ -54,7 +59,7 @@ def _bound(application: Application) -> Any:
     return deployment.bind(*application.arguments)
 
 
-def settle_in(role: Role, events: Any) -> None:
+def settle_in(role: Role, host: Any) -> None:
     """For a replica's constructor."""
     # Once constructed, a replica opens a gRPC port on every address, and Serve has no setting for that.
     host = get_node_ip_address()
@@ -62,15 +67,14 @@ def settle_in(role: Role, events: Any) -> None:
         server, build_address(host, 0)
     )
     application = serve.get_replica_context().app_name
-    threading.Thread(target=_leave_with_the_run, args=(application, role, events), daemon=True).start()
+    threading.Thread(target=_leave_with_the_run, args=(application, role, host), daemon=True).start()
 
 
-def _leave_with_the_run(application: str, role: Role, events: Any) -> None:
+def _leave_with_the_run(application: str, role: Role, host: Any) -> None:
     """Serve's applications outlive their job, and one that was killed could not delete this one."""
     try:
-        events.put(Placed(role.name))
         while True:
+            ray.get(host.placed.options(max_task_retries=-1).remote(role.name))
             time.sleep(_ORPHAN_CHECK_S)
-            events.size()
     except ray.exceptions.ActorDiedError:
         serve.delete(application, _blocking=False)

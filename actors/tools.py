@@ -1,14 +1,14 @@
 """The tools: the generators' ways to the retriever and to the sandbox."""
 
-import asyncio
 import itertools
 import time
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
+from actors.health import ask
 from actors.metrics import Metrics
-from actors.waiting import within
+from actors.served import Served
 from raypipe.config.recipe import SandboxConfig
 from raypipe.config.search import IndexConfig, RetrieverConfig, ToolsConfig
 from raypipe.data.problem import CodeTask, Passage
@@ -21,20 +21,15 @@ from raypipe.search.web_cache import plain_query
 
 
 class SearchTool:
-    def __init__(self, run: str, retriever: RetrieverConfig, config: ToolsConfig) -> None:
-        self._metrics, self._connected = Metrics(run), asyncio.Event()
-        if isinstance(retriever, IndexConfig):
-            self._search: Search = SearchClient(self._ask_retriever, config).search
-        else:
-            self._search = outside_search(retriever, config)
-            self._connected.set()
-
-    async def connect(self, retriever: Any) -> None:
-        self._retriever = retriever
-        self._connected.set()
+    def __init__(self, run: str, retriever: RetrieverConfig, config: ToolsConfig, served: Served) -> None:
+        self._metrics, self._served = Metrics(run), served
+        self._search: Search = (
+            SearchClient(self._ask_retriever, config, served.until_up).search
+            if isinstance(retriever, IndexConfig)
+            else outside_search(retriever, config)
+        )
 
     async def search(self, query: str) -> list[Passage]:
-        await self._connected.wait()  # The roles start side by side, and an index may take long to build.
         started = time.monotonic()
         try:
             return await self._search(query)
@@ -42,7 +37,7 @@ class SearchTool:
             self._metrics.tool_call(time.monotonic() - started)
 
     async def _ask_retriever(self, query: str) -> list[Passage]:
-        return [hit.passage for hit in await self._retriever.search.remote(query)]
+        return [hit.passage for hit in await self._served.call("search", query)]
 
 
 class CodeTool:
@@ -62,7 +57,7 @@ def grade_through(tools: Sequence[Any], seconds: float) -> Grade:
     turns = itertools.cycle(tools)
 
     async def grade(task: CodeTask, program: str) -> Verdict:
-        return await within(seconds, "a sandbox", next(turns).grade.remote(task, program))
+        return await ask("sandbox", next(turns), "grade", task, program, seconds=seconds)
 
     return grade
 
@@ -71,6 +66,6 @@ def search_through(tools: Sequence[Any], seconds: float) -> Search:
     async def search(query: str) -> list[Passage]:
         # A query always goes to the same tool, so the pool's caches do not overlap.
         tool = tools[zlib.crc32(plain_query(query).encode()) % len(tools)]
-        return await within(seconds, "a search tool", tool.search.remote(query))
+        return await ask("search tool", tool, "search", query, seconds=seconds)
 
     return search

@@ -1,7 +1,7 @@
 """Weights to and from the store, as NumPy arrays, which Ray shares without copying."""
 
 import warnings
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 
 import ray
@@ -33,7 +33,15 @@ def publish(
 
 async def fetch(buckets: list[ray.ObjectRef], seconds: float) -> AsyncIterator[dict[str, Tensor]]:
     for bucket in buckets:
-        arrays = await within(seconds, "a bucket of weights", bucket)
-        with warnings.catch_warnings(action="ignore"):  # The arrays are read-only, and are only read.
-            tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        yield {name: t.view(torch.bfloat16) if t.dtype == torch.int16 else t for name, t in tensors.items()}
+        yield _tensors(await within(seconds, "a bucket of weights", bucket))
+
+
+def read(buckets: list[ray.ObjectRef], seconds: float) -> Iterator[tuple[str, Tensor]]:
+    for bucket in buckets:
+        yield from _tensors(get_within(seconds, "a bucket of weights", bucket)).items()
+
+
+def _tensors(arrays: dict[str, Any]) -> dict[str, Tensor]:
+    with warnings.catch_warnings(action="ignore"):  # The arrays are read-only, and are only read.
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return {name: t.view(torch.bfloat16) if t.dtype == torch.int16 else t for name, t in tensors.items()}

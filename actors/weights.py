@@ -17,6 +17,7 @@ class WeightStore:
         self._buckets: dict[int, list[ray.ObjectRef]] = {}
         self._probes: dict[int, Probe | None] = {}
         self._pinned: set[int] = set()
+        self._most_pinned: float = _MOST_PINNED
         self._newest: int | None = None
         self._changes = Changes()
 
@@ -24,13 +25,22 @@ class WeightStore:
         self._buckets.setdefault(version, []).append(ray.put(bucket))
 
     async def commit(self, version: int, probe: Probe | None) -> None:
-        self._newest, self._probes[version] = version, probe
+        """One that is older than the newest must have been pinned."""
+        self._newest, self._probes[version] = max(version, self._newest or 0), probe
         self._free()
 
     async def pin(self, version: int) -> None:
         """Waits while evaluation is behind, so that pinned versions cannot pile up."""
-        await self._changes.until(lambda: len(self._pinned) < _MOST_PINNED or None, seconds=None)
+        await self._changes.until(lambda: len(self._pinned) < self._most_pinned or None, seconds=None)
         self._pinned.add(version)
+
+    async def stop_waiting(self) -> None:
+        """The run is leaving, and its last checkpoint will hold what is pinned."""
+        self._most_pinned = float("inf")
+        self._changes.announce()
+
+    async def pinned(self) -> dict[int, list[ray.ObjectRef]]:
+        return {version: self._buckets[version] for version in self._pinned}
 
     async def unpin(self, version: int) -> None:
         self._pinned.discard(version)

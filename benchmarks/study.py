@@ -1,12 +1,10 @@
-"""Trains the arms of a study through `raypipe train`. Run again, it keeps the runs that finished."""
+"""Trains the arms of a study through `raypipe train`. Run again, it goes on where it stopped."""
 
 import argparse
-import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 
 
@@ -44,15 +42,9 @@ def raypipe(*arguments: object) -> str:
 
 def _train(run: Run, study: Path, overrides: list[str]) -> bool:
     folder = run.folder(study)
-    if (summary := folder / "summary.json").is_file() and json.loads(summary.read_text())[
-        "status"
-    ] == "finished":
-        return True
-    if folder.exists():
-        folder.rename(f"{folder}-stopped-{datetime.now():%Y%m%d-%H%M%S}")
     study.mkdir(parents=True, exist_ok=True)
     own = [f"run.name={run.arm}", f"run.seed={run.seed}", f"run.dir={folder}"]
     print(f"Training {folder}", file=sys.stderr, flush=True)
-    with Path(f"{folder}.log").open("w") as log:
+    with Path(f"{folder}.log").open("a") as log:
         command = [sys.executable, "-m", "jobs.train", *run.recipe, *overrides, *own]
         return subprocess.run(command, stdout=log, stderr=log).returncode == 0

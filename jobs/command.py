@@ -58,10 +58,10 @@ def exit_status() -> Iterator[None]:
     try:
         yield
     except (InputError, RunError) as error:
-        print(redact(f"Error: {error}"), file=sys.stderr)
+        say("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+    except KeyboardInterrupt as interruption:
+        say(" ".join(["Interrupted.", *getattr(interruption, "__notes__", ())]))
         raise typer.Exit(130) from None
     except Exception:
         print(redact(traceback.format_exc()), file=sys.stderr)

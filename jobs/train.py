@@ -7,7 +7,7 @@ app = new_app()
 
 @app.command()
 def train(recipe: RecipeSource, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Train an agent by reinforcement learning."""
+    """Train an agent by reinforcement learning, or go on with the run in run.dir."""
     with exit_status():
         # Imported late, so that --help and a misspelt key are answered at once.
         from raypipe.config.loading import load_recipe

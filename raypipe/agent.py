@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from raypipe.data.problem import Problem
-from raypipe.engines.base import Engine, Request
+from raypipe.engines.base import Completion, Engine, Request
 from raypipe.envs.base import Environment
+from raypipe.errors import EngineFailure, RunError
 from raypipe.seeds import derive_seed
 from raypipe.tree import Node, tokens_of
 
@@ -31,7 +32,7 @@ class Agent:
             request = Request(
                 tokens_of(so_far), self.env.max_action_tokens, self.temperature, turn_seed, self.env.stop
             )
-            completion = await self._timed("generation", self.engine.generate(request))
+            completion = await self._timed("generation", self._generate(request))
             outcome = await self._timed("tools", self.env.step(problem, so_far, completion.ids))
             node = Node(
                 action_ids=completion.ids,
@@ -44,6 +45,14 @@ class Agent:
             so_far.append(node)
             if outcome.done:
                 return so_far[len(path) :]
+
+    async def _generate(self, request: Request) -> Completion:
+        try:
+            return await self.engine.generate(request)
+        except RunError:
+            raise
+        except Exception as error:
+            raise EngineFailure(f"{type(error).__name__}: {error}") from error
 
     async def _timed(self, stage: str, work: Awaitable[T]) -> T:
         started = time.monotonic()

@@ -7,6 +7,8 @@ from huggingface_hub import snapshot_download
 from raypipe.errors import InputError
 from raypipe.storage import expand
 
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
+_TOKENIZER = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
 _NEEDED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
 
 
@@ -25,6 +27,12 @@ def fetch_config(name: str) -> Path:
     if expand(name).is_dir():
         return fetch_model(name)
     return _cached(name) or _download(name, ["config.json"])
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    """With config.json, by which transformers tells the tokenizer's class."""
+    names = (*VOCABULARIES, *_TOKENIZER, "chat_template.jinja", "chat_template.json", "config.json")
+    return [folder / name for name in names if (folder / name).is_file()]
 
 
 def _is_whole(folder: Path) -> bool:

@@ -5,6 +5,7 @@ import io
 import os
 import secrets
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -117,8 +118,20 @@ class Folder:
         nearest = next(path for path in (self.local_path, *self.local_path.parents) if path.exists())
         tempfile.TemporaryFile(dir=nearest).close()
 
+    def remove(self, name: str) -> None:
+        """A file, or a folder with all that it holds. One that is not there is no error."""
+        path = f"{self._path}/{name}"
+        with suppress(FileNotFoundError):
+            if (kind := self._filesystem.get_file_info(path).type) == fs.FileType.Directory:
+                self._filesystem.delete_dir(path)
+            elif kind == fs.FileType.File:
+                self._filesystem.delete_file(path)
+
     def write(self, name: str, content: bytes) -> None:
-        """Readers see the old file or the new, never a part: an upload is atomic, and so is a rename."""
+        """Readers see the old file or the new, never a part, even after a power cut.
+
+        An upload is atomic, and so is a rename.
+        """
         if self.local_path is None:
             with self._filesystem.open_output_stream(f"{self._path}/{name}", compression=None) as stream:
                 stream.write(content)
@@ -126,5 +139,11 @@ class Folder:
         target = self.local_path / name
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(f".{target.name}.partial")
-        partial.write_bytes(content)
-        partial.replace(target)
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)

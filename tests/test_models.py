@@ -1,7 +1,7 @@
 import pytest
 
 from raypipe.errors import InputError
-from raypipe.models import check_model
+from raypipe.model_checks import check_model
 from raypipe.text import Codec
 from tests.tiny import tiny_model
 

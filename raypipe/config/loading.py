@@ -1,6 +1,7 @@
 """From a YAML file and dotted overrides to a validated Recipe."""
 
 import difflib
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -78,6 +79,7 @@ class _Loader(yaml.SafeLoader):
 
 for _tag in ("int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: Numeral(node.value))
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?[\d.]+[eE][-+]?\d+$"), "-0123456789")
 
 
 def _find(source: str, beside: Path) -> Path:

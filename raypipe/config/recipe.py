@@ -32,6 +32,11 @@ class RunConfig(Section):
     steps: PositiveInt = 100
     seed: NonNegativeInt = 0
     checkpoint_every: PositiveInt = 50
+    keep_checkpoints: PositiveInt = 3
+    fork: str | None = None
+    deterministic: bool = False
+    restarts: NonNegativeInt = 10
+    stop_on_collapse: bool = False
     timeout_s: PositiveFloat = 3600
 
 
@@ -351,6 +356,7 @@ class ClusterConfig(Section):
     gpus: PositiveInt | None = None
     placement_s: PositiveFloat = 1800
     scale_s: PositiveFloat = 120
+    silence_s: PositiveFloat = 300
 
 
 class ScoreSettings(Section):
@@ -441,6 +447,8 @@ class Recipe(Section):
             raise ValueError("generator.cache_tokens must be at least env.max_context_tokens")
         if self.learner.updates_per_step > self.flow.groups_per_step:
             raise ValueError("learner.updates_per_step cannot exceed flow.groups_per_step")
+        if self.run.deterministic and (self.flow.max_staleness or self.generator.engine == "vllm"):
+            raise ValueError("run.deterministic needs flow.max_staleness=0 and the torch engine")
         if self.is_judged and self.llm_judge is None:
             raise ValueError("reward.metric=judged needs a judge: set llm_judge.model")
         if self.boundary and self.boundary.stage_modulator and "validation" not in self.eval.splits:

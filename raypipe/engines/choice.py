@@ -9,7 +9,12 @@ from raypipe.text import Codec
 
 
 def start_engine(
-    model: ModelConfig, codec: Codec, config: GeneratorConfig, context: int, is_fixed: bool = False
+    model: ModelConfig,
+    codec: Codec,
+    config: GeneratorConfig,
+    context: int,
+    is_fixed: bool = False,
+    is_exact: bool = False,
 ) -> Engine:
     """`auto` has been settled by then, in `raypipe.runs.layout`.
 
@@ -18,4 +23,4 @@ def start_engine(
     if config.engine == "vllm":
         return VllmEngine(model, codec, config, context, is_fixed)
     loaded = load_model(model).to(pick_device(model.device))
-    return TorchEngine(loaded, codec, config, 0 if is_fixed else NO_WEIGHTS)
+    return TorchEngine(loaded, codec, config, 0 if is_fixed else NO_WEIGHTS, is_exact)

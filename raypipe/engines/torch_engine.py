@@ -34,8 +34,15 @@ class TorchEngine:
     """Requests join and leave between any two forward passes, and weights change only between them."""
 
     def __init__(
-        self, model: PreTrainedModel, codec: "Codec", config: "GeneratorConfig", version: int = 0
+        self,
+        model: PreTrainedModel,
+        codec: "Codec",
+        config: "GeneratorConfig",
+        version: int = 0,
+        is_exact: bool = False,
     ) -> None:
+        """An exact engine serves one request at a time from an empty cache, as both affect rounding."""
+        self._is_exact = is_exact
         self.version = version
         self.computed_tokens = 0
         self._codec = codec
@@ -91,6 +98,11 @@ class TorchEngine:
                     self._fail(error)
 
     def _admit(self) -> None:
+        if self._is_exact:
+            if not self._running:
+                self._running.append(self._waiting.popleft())
+                self._cache = PrefixCache(self._running[0].most_slots)
+            return
         # Room is promised up front, so a running sequence is never short of a slot.
         room = self._config.cache_tokens - sum(sequence.most_slots for sequence in self._running)
         while self._waiting and self._waiting[0].most_slots <= room:

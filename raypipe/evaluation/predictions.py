@@ -6,7 +6,7 @@ from typing import Any
 
 from raypipe.agent import Agent, together
 from raypipe.data.problem import Problem
-from raypipe.errors import Outage, UnfitProblem, Unscored
+from raypipe.errors import Outage, UnfitProblem
 from raypipe.judging.base import Judge, judged
 from raypipe.rewards.answers import is_well_formed
 from raypipe.rewards.matching import match
@@ -54,7 +54,7 @@ async def judge_all(judge: Judge, predictions: Sequence[Prediction]) -> list[Pre
             return each
         try:
             verdict = await judged(judge, each.question, each.golden_answers, each.prediction)
-        except Unscored as error:
+        except Outage as error:
             return replace(each, judged=None, unscored=str(error))
         return replace(each, judged=verdict, unscored=None)
 

@@ -1,11 +1,12 @@
 """The ledger: what has become of every problem of every epoch."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-_STORED = ("ticket", "state", "attempt", "failures", "was_stale", "version", "redraws", "is_barren", "cost")
+_NOT_STORED = ("deadline", "holder", "is_alone")
 
 
 class State(StrEnum):
@@ -24,6 +25,10 @@ class Entry:
     state: State = State.PENDING
     attempt: int = 0
     failures: int = 0
+    crashes: int = 0  # deaths of a process that had it
+    strikes: int = 0  # those for which no other suspect could be blamed
+    holder: str = ""
+    is_alone: bool = False
     was_stale: bool = False
     version: int = 0  # leased: the oldest weights that it may use; ready: the oldest that it did use
     deadline: float = 0.0
@@ -42,6 +47,8 @@ class Ledger:
     def __init__(self) -> None:
         self.issued = 0
         self.open: dict[int, Entry] = {}
+        self.ready_bytes = 0
+        self._by_state: dict[State, dict[int, Entry]] = {state: {} for state in State}
         self.dropped: dict[int, str] = {}
         self.cost: Counter[str] = Counter()  # of the tickets that are closed
 
@@ -52,11 +59,21 @@ class Ledger:
             return State.PENDING
         return State.DROPPED if ticket in self.dropped else State.TRAINED
 
-    def having(self, state: State) -> list[Entry]:
-        return [entry for entry in self.open.values() if entry.state is state]
+    def having(self, state: State) -> Collection[Entry]:
+        """A live view, in the order in which they came to that state."""
+        return self._by_state[state].values()
+
+    def move(self, entry: Entry, state: State) -> None:
+        if self._by_state[entry.state].pop(entry.ticket, None) and entry.state is State.READY:
+            self.ready_bytes -= entry.size
+        entry.state = state
+        if entry.ticket in self.open:
+            self._by_state[state][entry.ticket] = entry
+            self.ready_bytes += entry.size * (state is State.READY)
 
     def admit(self) -> Entry:
         entry = self.open[self.issued] = Entry(self.issued)
+        self.move(entry, State.PENDING)
         self.issued += 1
         return entry
 
@@ -66,7 +83,9 @@ class Ledger:
         return entry if entry and entry.state is State.LEASED and entry.attempt == attempt else None
 
     def close(self, ticket: int, drop_reason: str | None = None) -> None:
-        self.cost.update(self.open.pop(ticket).cost)
+        entry = self.open.pop(ticket)
+        self.move(entry, State.TRAINED if drop_reason is None else State.DROPPED)
+        self.cost.update(entry.cost)
         if drop_reason is not None:
             self.dropped[ticket] = drop_reason
 
@@ -77,6 +96,18 @@ class Ledger:
         return {
             "issued": self.issued,
             "cost": dict(self.cost),
-            "open": [{name: getattr(entry, name) for name in _STORED} for entry in self.open.values()],
+            "open": [
+                {k: v for k, v in (vars(entry) | {"cost": dict(entry.cost)}).items() if k not in _NOT_STORED}
+                for entry in self.open.values()
+            ],
             "dropped": [{"ticket": ticket, "reason": reason} for ticket, reason in self.dropped.items()],
         }
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        """Into a new ledger. What was leased is pending again."""
+        self.issued, self.cost = snapshot["issued"], Counter(snapshot["cost"])
+        self.dropped = {each["ticket"]: each["reason"] for each in snapshot["dropped"]}
+        for stored in snapshot["open"]:
+            entry = Entry(**stored | {"state": State.PENDING, "cost": Counter(stored["cost"])})
+            self.open[entry.ticket] = entry
+            self.move(entry, State.READY if stored["state"] == State.READY else State.PENDING)

@@ -12,6 +12,7 @@ from raypipe.hub import fetch_model
 from raypipe.judging.base import Backend, Case
 from raypipe.judging.endpoint import EndpointJudge, judge_key, route
 from raypipe.judging.prompt import messages
+from raypipe.model_checks import check_model
 from raypipe.secrets import redact
 from raypipe.shared_calls import SharedCalls
 from raypipe.storage import home
@@ -25,8 +26,6 @@ def check_judge(config: LlmJudgeConfig) -> None:
         route(config)
         judge_key(config)
         return
-    from raypipe.models import check_model
-
     check_model(config.model, context_tokens=1024)
 
 

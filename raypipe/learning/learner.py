@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -75,8 +75,11 @@ class Learner:
                     raise RunError("The warm start's gradient is not finite. Lower warm_start.lr.")
                 yield figures["surprisal"]
         self.optimizer.forget_moments()  # They are on another scale than those of the RL loss.
+        self.set_reference(self.weights())
+
+    def set_reference(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         if self._reference is not None:
-            self._reference.set(self.weights())
+            self._reference.set(weights)
 
     def step(self, groups: Sequence[Group], lr: float) -> dict[str, float]:
         """Train on groups whose advantages are assigned, in one update or several of whole groups."""

@@ -8,7 +8,7 @@ from raypipe.config.recipe import Recipe
 from raypipe.data.records import to_json_lines
 from raypipe.data.splits import at_most, load_splits
 from raypipe.errors import InputError, RunError, Unscored
-from raypipe.models import check_model
+from raypipe.model_checks import check_model
 from raypipe.reward_model.candidates import collect
 from raypipe.reward_model.fitting import FitSettings, fit
 from raypipe.runs.display import counting

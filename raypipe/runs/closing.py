@@ -18,6 +18,10 @@ def closing_words(summary: dict[str, Any], recipe: Recipe, source: str) -> str:
     command = f"{_program('raypipe')} train {shlex.quote(source)}"
     lines = [f"Trained {summary['steps']} steps in {summary['seconds'] / 60:.1f} minutes."]
     lines += [f"Problems dropped because {reason}: {count}" for reason, count in summary["dropped"].items()]
+    if summary["mlflow"].get("is_behind"):
+        lines.append(
+            "MLflow is out of reach, and lacks some metrics. Run this command again to fill them in."
+        )
     split, history = ("test", summary["eval"]) if summary["eval"] else ("validation", summary["validation"])
     if len(history) > 1:
         first, last = history[0], history[-1]

@@ -2,8 +2,8 @@
 
 import json
 import math
+import re
 import secrets
-import tempfile
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -18,25 +18,27 @@ from raypipe.config.section import Section
 from raypipe.data.records import to_json_lines
 from raypipe.errors import InputError
 from raypipe.evaluation.predictions import Prediction
+from raypipe.hub import tokenizer_files
+from raypipe.runs.claim import CLAIM
 from raypipe.secrets import redact
 from raypipe.storage import Folder
 from raypipe.tree import Group
-from raypipe.tree_arrow import to_table
+from raypipe.tree_arrow import from_table, to_table
 
 FORMAT = 1
 HISTORY_KEYS = {"test": "eval", "validation": "validation"}  # in summary.json
 
 
-def new_location(config: RunConfig) -> str:
-    """Where a run will be kept. A place that holds anything is refused, so nothing is overwritten."""
+def run_location(config: RunConfig) -> str:
+    """Where a run is or will be kept. A place that holds anything else is refused."""
     location = config.dir or f"runs/{config.name}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
     folder = Folder(location)
     try:
         names = folder.names()
     except OSError as error:
         raise InputError(redact(f"run.dir {location} cannot be used: {error}")) from None
-    if names:
-        raise InputError(redact(f"run.dir {location} is not empty. Choose a new one, or remove it."))
+    if names and CLAIM not in names and not {"summary.json", "config.yaml"} <= set(names):
+        raise InputError(redact(f"run.dir {location} is not empty, and holds no run. Choose a new one."))
     return folder.location
 
 
@@ -55,6 +57,14 @@ def _redacted(value: Any) -> Any:
 
 def predictions_file(split: str, step: int) -> str:
     return f"eval/{split}-{step:06d}.jsonl"
+
+
+def trees_file(step: int) -> str:
+    return f"trees/step-{step:06d}.parquet"
+
+
+def from_parquet(content: bytes) -> list[Group]:
+    return from_table(pq.read_table(pa.BufferReader(content)))
 
 
 def to_parquet(groups: Iterable[Group]) -> bytes:
@@ -86,25 +96,39 @@ class RunDirectory:
                 )
             )
 
-    def write_tokenizer(self, tokenizer: Any) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            tokenizer.save_pretrained(scratch)
-            for path in filter(Path.is_file, Path(scratch).rglob("*")):
-                self.folder.write(f"tokenizer/{path.relative_to(scratch)}", path.read_bytes())
+    def write_tokenizer(self, model: Path) -> None:
+        for path in tokenizer_files(model):
+            self.folder.write(f"tokenizer/{path.name}", path.read_bytes())
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         self.folder.write("summary.json", json.dumps(summary, indent=2).encode())
 
     def write_metrics(self, lines: Iterable[dict[str, float]]) -> None:
         # JSON has no NaN.
-        finite = ({name: v if math.isfinite(v) else None for name, v in line.items()} for line in lines)
+        finite = (
+            {name: v if v is not None and math.isfinite(v) else None for name, v in line.items()}
+            for line in lines
+        )
         self.folder.write("metrics.jsonl", to_json_lines(finite))
 
     def write_predictions(self, split: str, step: int, predictions: Sequence[Prediction]) -> None:
         self.folder.write(predictions_file(split, step), to_json_lines(map(vars, predictions)))
 
     def write_trees(self, step: int, groups: Sequence[Group]) -> None:
-        self.folder.write(f"trees/step-{step:06d}.parquet", to_parquet(groups))
+        self.folder.write(trees_file(step), to_parquet(groups))
 
     def write_bad_batch(self, step: int, groups: Sequence[Group]) -> None:
         self.folder.write(f"bad_batches/step-{step:06d}.parquet", to_parquet(groups))
+
+    def read_predictions(self, split: str, step: int) -> list[Prediction]:
+        lines = self.folder.read(predictions_file(split, step)).splitlines()
+        return [Prediction(**json.loads(line)) for line in lines]
+
+    def write_dropped(self, problems: Sequence[dict[str, Any]]) -> None:
+        self.folder.write("dropped.jsonl", to_json_lines(_redacted(list(problems))))
+
+    def discard_after(self, step: int) -> None:
+        for folder in (self.folder / name for name in ("trees", "eval", "bad_batches")):
+            for name in folder.names():
+                if (found := re.fullmatch(r"[a-z]+-(\d+)\.\w+", name)) and int(found[1]) > step:
+                    folder.remove(name)

@@ -84,8 +84,6 @@ class Display:
         text = f"reward {metrics['reward/mean']:.2f}  {left} left  bottleneck: {bottleneck(metrics)}"
         self._progress.update(self._task, completed=step)
         self.status(text if self._is_live else f"step {step}/{self._steps}  {text}")
-        if metrics["learner/nonfinite"]:
-            self.note(f"step {step}: a gradient was not finite, so its update was skipped (see bad_batches/)")
 
     def advance(self, done: int, text: str) -> None:
         self._progress.update(self._task, completed=done)

@@ -1,10 +1,9 @@
 """Everything that an evaluation reads, loaded and checked before anything is started."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from raypipe import fingerprints
 from raypipe.config.loading import make_recipe, merge, read_recipe
@@ -17,15 +16,12 @@ from raypipe.hub import fetch_model
 from raypipe.judging.service import judge_identity
 from raypipe.plugins.loading import plugin_identity
 from raypipe.retrieval.index import index_name
+from raypipe.runs.checkpoints import Checkpoint
 from raypipe.runs.directory import RunDirectory
 from raypipe.runs.inputs import Inputs, check_index, check_models, portable
-from raypipe.runs.stored import StoredRun, names_in
+from raypipe.runs.stored import StoredRun, find_weights, names_in
 from raypipe.runs.submitted import check_lasting
 from raypipe.secrets import redact
-from raypipe.storage import Folder
-
-if TYPE_CHECKING:
-    from raypipe.runs.checkpoints import Checkpoint
 
 # These say which run the weights are from, so that `compare` can tell it from others.
 _TRAINING = (
@@ -41,7 +37,6 @@ _TRAINING = (
     "warm_start",
 )
 _NOT_WHAT_IS_FOUND = {"max_workers", "gpus", "key_variable", "batch", "concurrency", "rate", "cache"}
-_CHECKPOINT = re.compile(r"(.*)/checkpoints/step-\d+(\?.*)?")
 
 
 @dataclass(frozen=True)
@@ -58,14 +53,14 @@ class EvalRequest:
 @dataclass(frozen=True)
 class EvalInputs:
     inputs: Inputs
-    checkpoint: "Checkpoint | None"
+    checkpoint: Checkpoint | None
     identity: str  # of all that decides the results
     earlier: StoredRun | None  # an attempt at this same evaluation
 
 
 def load_eval_inputs(request: EvalRequest, is_local: bool) -> EvalInputs:
     """Writes nothing."""
-    run, checkpoint = _find_weights(request.model)
+    run, checkpoint = find_weights(request.model)
     recipe = _recipe(request, run)
     check_lasting(recipe)
     problems = _problems(recipe, request.limit)
@@ -75,20 +70,6 @@ def load_eval_inputs(request: EvalRequest, is_local: bool) -> EvalInputs:
     directory = RunDirectory(recipe.run.dir or f"evals/{recipe.run.name}-{identity[:8]}")
     inputs = Inputs(portable(recipe, directory), directory, [], {"test": problems}, [])
     return EvalInputs(inputs, checkpoint, identity, _earlier(directory.folder.location, identity))
-
-
-def _find_weights(model: str) -> tuple[StoredRun | None, "Checkpoint | None"]:
-    names, inside_run = names_in(model), _CHECKPOINT.fullmatch(Folder(model).location)
-    if not inside_run and "summary.json" not in names:
-        return None, None
-    from raypipe.runs.checkpoints import list_checkpoints, open_checkpoint
-
-    if inside_run:
-        return StoredRun(inside_run[1] + (inside_run[2] or "")), open_checkpoint(Folder(model))
-    run = StoredRun(model)
-    if not (checkpoints := list_checkpoints(run.folder / "checkpoints")):
-        raise InputError(f"{run.shown} has no checkpoint to evaluate.")
-    return run, checkpoints[-1]
 
 
 def _recipe(request: EvalRequest, run: StoredRun | None) -> Recipe:
@@ -125,7 +106,7 @@ def _problems(recipe: Recipe, limit: int | None) -> list[Problem]:
     return [kept for name in names for kept in at_most([p for p in problems if p.dataset == name], limit)]
 
 
-def _identity(recipe: Recipe, checkpoint: "Checkpoint | None", problems: list[Problem]) -> str:
+def _identity(recipe: Recipe, checkpoint: Checkpoint | None, problems: list[Problem]) -> str:
     data = recipe.data
     return fingerprints.of_value(
         [

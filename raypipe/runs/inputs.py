@@ -12,13 +12,14 @@ from raypipe.data.world import generate_world
 from raypipe.envs.demonstrations import Script, read_scripts
 from raypipe.errors import InputError
 from raypipe.flow.stage import Stage
-from raypipe.hub import fetch_config, fetch_model
+from raypipe.hub import VOCABULARIES, fetch_config, fetch_model
 from raypipe.judging.service import check_judge, judge_identity
+from raypipe.model_checks import check_model
 from raypipe.plugins.loading import FROM_PYTHON, load_plugin, plugin_identity
 from raypipe.retrieval.index import index_name
 from raypipe.retrieval.manifest import built_folder
 from raypipe.reward_model.manifest import check_reward_model
-from raypipe.runs.directory import RunDirectory, new_location
+from raypipe.runs.directory import RunDirectory, run_location
 from raypipe.runs.layout import check_installed, lay_out, this_machine
 from raypipe.runs.submitted import check_lasting, on_any_node
 from raypipe.sandbox.choice import check_sandbox
@@ -43,11 +44,8 @@ class Inputs:
         )
 
     def create_directory(self) -> None:
-        from raypipe.text import Codec
-
-        tokenizer = Codec(self.recipe.model.name).tokenizer
         self.directory.write_config(self.recipe)
-        self.directory.write_tokenizer(tokenizer)
+        self.directory.write_tokenizer(fetch_model(self.recipe.model.name))
         if self.recipe.data.world and self.recipe.uses_world_corpus:
             write_dataset(generate_world(self.recipe.data.world), self.directory.folder / "world")
 
@@ -94,7 +92,7 @@ def check_tools(recipe: Recipe, trains: bool = True) -> None:
 def load_inputs(recipe: Recipe, is_local: bool) -> Inputs:
     """Writes nothing. The quickest checks come first, and downloading weights last."""
     check_lasting(recipe)
-    directory = RunDirectory(new_location(recipe.run))
+    directory = RunDirectory(run_location(recipe.run))
     splits, scripts = load_data(recipe)
     check_models(recipe, is_local, trains=True)
     held_out: dict[str, list[Problem]] = {
@@ -114,9 +112,6 @@ def check_models(recipe: Recipe, is_local: bool, trains: bool) -> None:
         check_sandbox(recipe.sandbox)
     if isinstance(recipe.reward, LearnedRewardConfig) and trains:
         check_reward_model(recipe.reward)
-
-    from raypipe.models import check_model
-
     check_model(recipe.model.name, recipe.env.max_context_tokens, recipe.generator.tensor_parallel)
     check_installed(lay_out(recipe, this_machine(), not is_local, trains))
 
@@ -127,6 +122,8 @@ def portable(recipe: Recipe, directory: RunDirectory) -> Recipe:
     values["run"]["dir"] = directory.folder.location
     for split in ("train", "validation", "test"):
         values["data"][split] = [on_any_node(file) for file in values["data"][split]]
+    if recipe.run.fork:
+        values["run"]["fork"] = on_any_node(recipe.run.fork)
     if recipe.data.corpus:
         values["data"]["corpus"] = on_any_node(recipe.data.corpus)
     if recipe.warm_start and recipe.warm_start.file:
@@ -148,7 +145,8 @@ def portable(recipe: Recipe, directory: RunDirectory) -> Recipe:
 
 
 def _fetched(model: str) -> str:
-    fetch_model(model)
+    if not any((fetch_model(model) / name).is_file() for name in VOCABULARIES):
+        raise InputError(f"The model {model} has no tokenizer files.")
     return on_any_node(model) if expand(model).is_dir() else model
 
 

@@ -1,9 +1,11 @@
 """What each role that runs a model asks of the cluster."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 
 from raypipe.config.recipe import GeneratorConfig, LearnedRewardConfig, LlmJudgeConfig, Recipe
 from raypipe.config.search import DenseConfig
@@ -11,6 +13,7 @@ from raypipe.errors import InputError
 
 # A head that offers this resource says that each role has nodes of its own, which offer raypipe_ROLE.
 ROLE_NODES = "raypipe_roles"
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,9 @@ def settle_judge(config: LlmJudgeConfig, device: str) -> LlmJudgeConfig:
 def _with_devices(recipe: Recipe, default: str) -> Recipe:
     generator = recipe.generator
     device = default if recipe.model.device == "auto" else recipe.model.device
-    engine = _engine(generator.engine, device, generator.tensor_parallel)
+    engine = _engine(
+        "torch" if recipe.run.deterministic else generator.engine, device, generator.tensor_parallel
+    )
     if engine == "torch" and generator.tensor_parallel > 1:
         raise InputError("generator.tensor_parallel above 1 needs generator.engine=vllm.")
     settled: dict[str, object] = {
@@ -140,10 +145,12 @@ def _gpu_share(generator: GeneratorConfig, learners: int, judges: int, gpus: flo
 
 
 def this_machine() -> dict[str, float]:
-    import psutil
-    import torch
+    gpus = 0
+    if any(Path(device).exists() for device in _GPU_DRIVERS):
+        import torch  # It takes seconds.
 
-    return {"CPU": psutil.cpu_count() or 1, "GPU": torch.cuda.device_count()}
+        gpus = torch.cuda.device_count()
+    return {"CPU": os.cpu_count() or 1, "GPU": gpus}
 
 
 def check_installed(layout: Layout) -> None:

@@ -9,15 +9,17 @@ from raypipe.config.recipe import LearnedRewardConfig, ModelConfig, Recipe
 from raypipe.data.world import generate_world
 from raypipe.errors import InputError
 from raypipe.judging.service import check_judge
-from raypipe.models import check_model, load_outline, pick_dtype
+from raypipe.model_checks import check_model
+from raypipe.models import load_outline, pick_dtype
 from raypipe.retrieval.building import PASSAGES
 from raypipe.retrieval.manifest import built_folder, read_manifest
 from raypipe.retrieval.sizes import IndexSize, estimate
 from raypipe.reward_model.manifest import check_reward_model
 from raypipe.runs import memory
-from raypipe.runs.directory import new_location
+from raypipe.runs.directory import run_location
 from raypipe.runs.inputs import check_tools, load_data
 from raypipe.runs.layout import Layout, Role, lay_out, this_machine
+from raypipe.runs.resuming import earlier_run, find_fork
 from raypipe.runs.submitted import check_lasting
 from raypipe.runs.tracking import check_store
 from raypipe.sandbox.choice import check_sandbox
@@ -147,9 +149,12 @@ def _tools(recipe: Recipe) -> tuple[str, None]:
 
 def _storage(recipe: Recipe) -> tuple[str, None]:
     check_lasting(recipe)
-    location = new_location(recipe.run)
+    location = run_location(recipe.run)
     try:
         Folder(location).try_writing()
     except OSError as error:
         raise InputError(f"Cannot write to run.dir {location}: {error}") from None
+    if earlier := earlier_run(location):
+        return f"{location} holds a run of {earlier.summary['steps']} steps, to go on from", None
+    find_fork(recipe.run)
     return f"{location} can be written", None

@@ -1,16 +1,22 @@
 """The account of a run in progress, kept alike in the run directory and in MLflow."""
 
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from typing import Any
 
 from raypipe.evaluation.bootstrap import paired_gains
 from raypipe.evaluation.metrics import by_dataset, require_figures, summarize
 from raypipe.evaluation.predictions import Prediction
+from raypipe.runs.checkpoints import Checkpoint, list_checkpoints, remove_checkpoint, remove_uncommitted
 from raypipe.runs.directory import FORMAT, HISTORY_KEYS
+from raypipe.runs.guards import ADVICE, new_signs
 from raypipe.runs.inputs import Inputs
 from raypipe.runs.labels import label_run, metric_names
+from raypipe.runs.retention import best_step, steps_to_keep
+from raypipe.runs.stored import StoredRun
 from raypipe.runs.tracking import Tracker
 from raypipe.secrets import redact
 
@@ -24,34 +30,79 @@ class RunRecord:
         tracker: Tracker,
         job: str,
         about: Mapping[str, Any] | None = None,
-        earlier_run_id: str | None = None,
+        earlier: StoredRun | None = None,
     ) -> None:
-        directory = self._directory = inputs.directory
-        identities = inputs.identities()
-        self._tracker = tracker
-        self._started = time.monotonic()
-        self._lines: dict[int, dict[str, float]] = {}
-        self._first_predictions: dict[str, Sequence[Prediction]] = {}
-        tracker.start(label_run(inputs.recipe, job, identities), earlier_run_id)
+        self._directory, self._recipe, self._tracker = inputs.directory, inputs.recipe, tracker
+        identities, before = inputs.identities(), earlier.summary if earlier else {}
+        self._started = time.monotonic() - before.get("seconds", 0)
+        self._lines: dict[int, dict[str, float]] = earlier.metrics() if earlier else {}
+        tracker.start(label_run(inputs.recipe, job, identities), before.get("mlflow", {}).get("run_id"))
+        for step, line in self._lines.items():  # Whatever an outage or a crash kept from it.
+            tracker.log(
+                step, {name: value for name, value in line.items() if name != "step" and value is not None}
+            )
+        launches = before.get("launches", 0) + 1
         self.summary: dict[str, Any] = {
             "format": FORMAT,
             "job": job,
-            "status": "running",
             "steps": 0,
             "eval": [],
             "validation": [],
             "dropped": {},
+            "warnings": [],
+            "rollbacks": [],
+            **{key: value for key, value in before.items() if key != "error"},
+            "status": "running",
+            "launches": launches,
             "inputs": identities,
-            "dir": redact(directory.folder.location),
-            "mlflow": {"uri": redact(tracker.uri), "run_id": tracker.run_id},
-            "ray_name": f"raypipe-{tracker.run_id:.8}",  # of its actors, and in Prometheus
+            "dir": redact(inputs.directory.folder.location),
+            # Of its actors, and in Prometheus. What a killed launch left behind may still be clearing up.
+            "ray_name": f"raypipe-{tracker.run_id:.8}" + f"-{launches}" * (launches > 1),
             **(about or {}),
         }
         self._save()
 
-    def add_step(self, step: int, metrics: Mapping[str, float]) -> None:
+    def roll_back(self, checkpoint: Checkpoint | None, cause: str) -> None:
+        """With no checkpoint, to before step 0. A crash on the way is mended by the next call."""
+        step, stage = (checkpoint.step, checkpoint.state()["flow"]["stage"]) if checkpoint else (None, None)
+        if not (stage and stage["first_plateau_step"]):
+            self.summary.pop("first_plateau_step", None)
+        summary, last = self.summary, -1 if step is None else step
+        if (reached := max(self._lines, default=-1)) > last:
+            summary["rollbacks"].append({"from": reached, "to": step, "cause": redact(cause)})
+            spans = (
+                f"{0 if each['to'] is None else each['to'] + 1}-{each['from']}"
+                for each in summary["rollbacks"]
+            )
+            self._tracker.tag("steps_rolled_back", ", ".join(dict.fromkeys(spans)))
+        for key in (*HISTORY_KEYS.values(), "warnings"):
+            summary[key] = [entry for entry in summary[key] if entry["step"] <= last]
+        summary["steps"] = step or 0
+        self._lines = {each: line for each, line in self._lines.items() if each <= last}
+        self._save()
+        self._write_metrics()
+        self._directory.discard_after(last)
+        remove_uncommitted(self._directory.checkpoints)
+
+    def add_step(self, step: int, metrics: Mapping[str, float]) -> list[str]:
+        """Returns any new warnings."""
         self.summary["steps"] = step
+        trained = [line for each, line in sorted(self._lines.items()) if 0 < each < step]
+        signs = new_signs([*trained, metrics]) if step else []
+        for sign in signs:
+            self.summary["warnings"].append({"step": step, "sign": sign})
+            self._tracker.tag(f"warning.{sign}", f"Step {step}: {ADVICE[sign]}")
         self.log(step, {**metrics, "time/elapsed_s": time.monotonic() - self._started})
+        return [ADVICE[sign] for sign in signs]
+
+    def set_dropped(self, problems: Sequence[dict[str, Any]]) -> None:
+        self._directory.write_dropped(problems)
+        self.summary["dropped"] = dict(Counter(redact(each["reason"]) for each in problems))
+
+    def predictions(self, split: str, step: int) -> list[Prediction] | None:
+        """Of an evaluation that is on record."""
+        is_recorded = any(entry["step"] == step for entry in self.summary[HISTORY_KEYS[split]])
+        return self._directory.read_predictions(split, step) if is_recorded else None
 
     def add_evaluation(self, split: str, step: int, predictions: Sequence[Prediction]) -> dict[str, float]:
         self._directory.write_predictions(split, step, predictions)
@@ -60,10 +111,14 @@ class RunRecord:
         entry: dict[str, Any] = {"step": step, **figures}
         if len(datasets := by_dataset(predictions)) > 1:
             entry["datasets"] = {name: summarize(rows) for name, rows in datasets.items()}
-        first = self._first_predictions.setdefault(split, predictions)
-        gains = paired_gains(first, predictions) if first is not predictions else {}
+        history = [each for each in self.summary[HISTORY_KEYS[split]] if each["step"] != step]
+        gains = (
+            paired_gains(self._directory.read_predictions(split, history[0]["step"]), predictions)
+            if history
+            else {}
+        )
         entry |= {f"{name}_gain": asdict(gains[name]) for name in _GAINS if name in gains}
-        self.summary[HISTORY_KEYS[split]].append(entry)
+        self.summary[HISTORY_KEYS[split]] = [*history, entry]
         self.log(step, metric_names(split, entry))
         return figures
 
@@ -72,9 +127,15 @@ class RunRecord:
         self._tracker.attach("report.json", report)
         self.log(step, metric_names("test", report))
 
+    def prune_checkpoints(self) -> None:
+        steps = [each.step for each in list_checkpoints(self._directory.checkpoints)]
+        for step in set(steps) - steps_to_keep(steps, self.summary, self._recipe):
+            remove_checkpoint(self._directory.checkpoints, step)
+        self.summary["best_checkpoint"] = best_step(steps, self.summary, self._recipe)
+
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._lines.setdefault(step, {"step": step}).update(metrics)
-        self._directory.write_metrics(line for _, line in sorted(self._lines.items()))
+        self._write_metrics()
         self._tracker.log(step, metrics)
         self._save()
 
@@ -82,9 +143,21 @@ class RunRecord:
         self.summary["status"] = status
         if error is not None:
             self.summary["error"] = redact(error)
+        with suppress(OSError):  # MLflow may keep us waiting, and is told even if the disk is full.
+            self._save()
         self._tracker.end(status, self.summary.get("error"))
-        self._save()
+        with suppress(OSError) if error else nullcontext():
+            self._save()
+
+    def _write_metrics(self) -> None:
+        self._directory.write_metrics(line for _, line in sorted(self._lines.items()))
 
     def _save(self) -> None:
+        tracker = self._tracker
+        self.summary["mlflow"] = {
+            "uri": redact(tracker.uri),
+            "run_id": tracker.run_id,
+            "is_behind": tracker.is_behind,
+        }
         self.summary["seconds"] = round(time.monotonic() - self._started, 1)
         self._directory.write_summary(self.summary)

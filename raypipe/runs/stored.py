@@ -1,6 +1,7 @@
 """A run directory, read back."""
 
 import json
+import re
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -13,9 +14,13 @@ from raypipe.errors import InputError
 from raypipe.evaluation.predictions import Prediction
 from raypipe.evaluation.reading import read_predictions
 from raypipe.formats import check_format
-from raypipe.runs.directory import FORMAT, HISTORY_KEYS, predictions_file
+from raypipe.runs.checkpoints import Checkpoint, list_checkpoints, open_checkpoint
+from raypipe.runs.directory import FORMAT, HISTORY_KEYS, from_parquet, predictions_file, trees_file
 from raypipe.secrets import redact
 from raypipe.storage import Folder
+from raypipe.tree import Group
+
+_CHECKPOINT = re.compile(r"(.*)/checkpoints/step-\d+(\?.*)?")
 
 
 def names_in(location: str) -> list[str]:
@@ -52,8 +57,16 @@ class StoredRun:
 
     def metrics(self) -> dict[int, dict[str, float]]:
         """By step."""
+        if "metrics.jsonl" not in self.folder.names():
+            return {}
         lines = self._read("metrics.jsonl", lambda content: list(map(json.loads, content.splitlines())))
         return {line["step"]: line for line in lines}
+
+    def checkpoints(self) -> list[Checkpoint]:
+        return list_checkpoints(self.folder / "checkpoints")
+
+    def groups(self, step: int) -> list[Group]:
+        return self._read(trees_file(step), from_parquet)
 
     def _mapping(self, name: str, parse: Callable[[bytes], Any]) -> dict[str, Any]:
         if not isinstance(content := self._read(name, parse), dict):
@@ -65,3 +78,15 @@ class StoredRun:
             return parse(self.folder.read(name))
         except (OSError, ValueError, yaml.YAMLError) as error:
             raise InputError(redact(f"Cannot read {name} of {self.shown}: {error}")) from None
+
+
+def find_weights(location: str) -> tuple[StoredRun | None, Checkpoint | None]:
+    """Of a run, its last checkpoint; of a checkpoint, that one. Of anything else, neither."""
+    if inside_run := _CHECKPOINT.fullmatch(Folder(location).location):
+        return StoredRun(inside_run[1] + (inside_run[2] or "")), open_checkpoint(Folder(location))
+    if "summary.json" not in names_in(location):
+        return None, None
+    run = StoredRun(location)
+    if not (checkpoints := run.checkpoints()):
+        raise InputError(f"{run.shown} has no checkpoint yet.")
+    return run, checkpoints[-1]

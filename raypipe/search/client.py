@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from raypipe.config.search import ToolsConfig
 from raypipe.data.problem import Passage
 from raypipe.envs.search import Search
-from raypipe.errors import InputError, Outage, RunError
+from raypipe.errors import Crashed, InputError, Outage, RunError
 from raypipe.retries import retrying
 from raypipe.secrets import redact
 from raypipe.shared_calls import SharedCalls
@@ -27,6 +27,8 @@ class SearchClient:
     async def _call(self, query: str) -> list[Passage]:
         try:
             return await retrying(self._config.attempts, Outage)(self._once, query)
+        except Crashed:
+            raise
         except Outage as error:
             raise Outage(f"the search failed {self._config.attempts} times ({error})") from None
 

@@ -8,6 +8,7 @@ from actors.queue import Queue
 from actors.weight_transfer import publish
 from actors.weights import WeightStore
 from raypipe.config.loading import load_recipe
+from raypipe.method import Scorers
 from raypipe.runs.layout import lay_out
 from raypipe.tree import tokens_of
 from raypipe.tree_arrow import from_table
@@ -25,7 +26,7 @@ def test_a_generator_samples_only_from_published_weights_also_after_a_restart(mo
     settings = ["flow.groups_per_step=1", "flow.max_staleness=0", "env.max_action_tokens=4"]
     recipe = load_recipe("quickstart", tiny_overrides(model_folder, "unused", *settings))
     queue, store = start(Queue, "test", [PROBLEM], recipe), start(WeightStore)
-    judge, generator = start(Judge, recipe.reward, queue), None
+    judge, generator = start(Judge, recipe.reward, Scorers(), model_folder, queue), None
     for version in range(4):
         if version == 2:
             ray.kill(generator)

@@ -78,6 +78,7 @@ def run(tmp_path_factory, model_folder):
         "eval.every=4",
         "eval.splits=[validation, test]",
         "run.checkpoint_every=1",
+        "run.keep_checkpoints=9",
         "learner.lr=0.003",
     ]
     summary = run_recipe(load_recipe("quickstart", tiny_overrides(model_folder, folder / "run", *settings)))

@@ -7,9 +7,10 @@ import psutil
 import pytest
 import ray
 from ray import serve
-from ray.util.queue import Queue as Mailbox
 
+from actors.host import Host
 from actors.retriever import retriever_application
+from actors.served import Served
 from actors.serving import deploy
 from actors.tools import SearchTool
 from raypipe.config.loading import load_recipe
@@ -26,9 +27,9 @@ CONFIG = DenseConfig(encoder="intfloat/e5-small-v2", top_k=2)
 WORLD = generate_world(WorldConfig(people=100, towns=10))
 
 
-def start(name, corpus, events, *settings):
+def start(name, corpus, host, *settings):
     layout = lay_out(load_recipe("quickstart", settings), {"CPU": 2}, can_grow=False)
-    return deploy([retriever_application(name, corpus, layout, events)])[0]
+    return deploy([retriever_application(name, corpus, layout, host)], silence_s=300)[0]
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +37,8 @@ def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     write_dataset(WORLD, Folder(str(folder)))
     corpus = str(folder / "corpus.jsonl")
-    events = Mailbox(actor_options={"num_cpus": 0})
-    handle = start("test", corpus, events, f"retriever={CONFIG.model_dump_json(exclude_none=True)}")
+    host = ray.remote(Host).options(num_cpus=0).remote()
+    handle = start("test", corpus, host, f"retriever={CONFIG.model_dump_json(exclude_none=True)}")
     yield handle, open_index(corpus, CONFIG, home() / "indexes")
     serve.delete("test")
 
@@ -64,16 +65,17 @@ def test_a_bad_request_fails_alone(served):
 
 def test_a_hung_replica_gives_a_retry_and_then_an_outage_but_never_no_results(served):
     """Pitfall 26."""
-    handle, index = served
+    _, index = served
     children = psutil.Process().children(recursive=True)
     (replica,) = [child.pid for child in children if "ServeReplica:test:" in "".join(child.cmdline())]
 
     async def scenario():
         impatient, patient = (
-            SearchTool("test", CONFIG, ToolsConfig(timeout_s=0.5, attempts=attempts)) for attempts in (2, 12)
+            SearchTool(
+                "test", CONFIG, ToolsConfig(timeout_s=0.5, attempts=attempts), Served("test", "retriever", 60)
+            )
+            for attempts in (2, 12)
         )
-        for tool in (impatient, patient):
-            await tool.connect(handle)
         os.kill(replica, signal.SIGSTOP)
         try:
             retried = asyncio.create_task(patient.search("baker"))
@@ -90,8 +92,8 @@ def test_a_hung_replica_gives_a_retry_and_then_an_outage_but_never_no_results(se
 @pytest.mark.slow
 def test_replicas_follow_the_load_and_leave_when_their_run_is_killed(tmp_path):
     write_dataset(WORLD, Folder(str(tmp_path)))
-    events = Mailbox(actor_options={"num_cpus": 0})
-    handle = start("busy", f"{tmp_path}/corpus.jsonl", events, "retriever.max_workers=2", "cluster.scale_s=4")
+    host = ray.remote(Host).options(num_cpus=0).remote()
+    handle = start("busy", f"{tmp_path}/corpus.jsonl", host, "retriever.max_workers=2", "cluster.scale_s=4")
 
     def replicas():
         application = serve.status().applications.get("busy")
@@ -116,5 +118,5 @@ def test_replicas_follow_the_load_and_leave_when_their_run_is_killed(tmp_path):
         replica.resume()
     assert len({reply.result(timeout_s=120)[0].passage for reply in replies}) == 1
     wait_until(1)
-    ray.kill(events.actor)
+    ray.kill(host)
     wait_until(None)
