@@ -85,7 +85,7 @@ setup_commands:
     export PATH="$HOME/raypipe/.venv/bin:$PATH"
     export RAYPIPE_HOME=/mnt/shared/raypipe
     export HF_HOME=/mnt/shared/huggingface
-    export RAY_JOB_STOP_WAIT_TIME_S=60
+    export RAY_JOB_STOP_WAIT_TIME_S=600
     END
     grep -q raypipe-env ~/.bashrc || echo 'source ~/.raypipe-env' >> ~/.bashrc
 

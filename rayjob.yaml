@@ -40,7 +40,7 @@ spec:
               image: &image REPLACE_IMAGE  # built from the Dockerfile
               env:
                 - {name: MLFLOW_TRACKING_URI, value: REPLACE_MLFLOW_URI}  # a server that outlives the job
-                - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "60"}
+                - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "600"}
                 - &home {name: RAYPIPE_HOME, value: /mnt/shared/raypipe}
                 - &models {name: HF_HOME, value: /mnt/shared/huggingface}
                 - &token

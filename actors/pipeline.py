@@ -6,11 +6,10 @@ from typing import Any
 from actors.evaluator import Evaluator
 from actors.events import Finished, LearnerLinks, Pinned, Saved, Status, Stepped
 from actors.failures import is_death
-from actors.host import Host
 from actors.judge import Judge
 from actors.queue import Queue
 from actors.roles import Roles
-from actors.trainer import fit, trainer_options
+from actors.trainer import Trainer, fit, trainer_options
 from actors.waiting import first_of, within
 from actors.weights import WeightStore
 from raypipe.agent import together
@@ -44,7 +43,7 @@ class Pipeline:
     async def run(self) -> None:
         recipe, roles, services, layout = self._recipe, self._roles, self._services, self._roles.layout
         # The slowest to start is first.
-        trainer = roles.start("learner", Host, max_concurrency=2, **trainer_options(layout))
+        trainer = roles.start("learner", Trainer, max_concurrency=2, **trainer_options(layout))
         queue = self._queue = roles.start(
             "queue", Queue, services.name, self._inputs.train, recipe, self._start.checkpoint
         )
@@ -81,11 +80,11 @@ class Pipeline:
 
     async def _leave(self) -> None:
         await self._services.is_leaving.wait()
+        await together([self._queue.stop.remote(), self._store.stop_waiting.remote()])
         if self.step > self.saved_step:
             self._display.note(
                 "Saving a checkpoint once this step is trained. A second signal leaves without."
             )
-        await together([self._queue.stop.remote(), self._store.stop_waiting.remote()])
 
     async def _follow(self) -> None:
         await self._note_drops(is_first=True)

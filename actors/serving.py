@@ -62,9 +62,9 @@ def _bound(application: Application, silence_s: float) -> Any:
 def settle_in(role: Role, host: Any) -> None:
     """For a replica's constructor."""
     # Once constructed, a replica opens a gRPC port on every address, and Serve has no setting for that.
-    host = get_node_ip_address()
+    address = get_node_ip_address()
     replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(
-        server, build_address(host, 0)
+        server, build_address(address, 0)
     )
     application = serve.get_replica_context().app_name
     threading.Thread(target=_leave_with_the_run, args=(application, role, host), daemon=True).start()

@@ -6,12 +6,16 @@ from datetime import timedelta
 from typing import Any
 
 from actors.events import LearnerLinks
+from actors.host import Host
 from actors.placement import actor_options, keep_freed_memory
 from raypipe.runs.layout import Layout
 
 
+class Trainer(Host):
+    """The actor that calls `fit`."""
+
+
 def trainer_options(layout: Layout) -> dict[str, Any]:
-    """For the actor that calls `fit`."""
     if not _is_alone(layout):
         return {}
     return actor_options(layout.learner) | {"runtime_env": keep_freed_memory(layout)}

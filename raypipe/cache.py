@@ -36,6 +36,8 @@ def open_cache(location: str) -> Cache:
         return RedisCache(location)
     if "://" in location:
         raise InputError(redact(f"The cache {location} must be a local file, or redis://HOST:PORT."))
+    if location.endswith(".json"):
+        raise InputError(f"{location} cannot be the cache itself. Add it to one with `raypipe cache import`.")
     return SqliteCache(expand(location))
 
 

@@ -1,8 +1,11 @@
 """Waiting for other processes."""
 
 import socket
+import subprocess
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+
+import psutil
 
 
 def free_port():
@@ -24,3 +27,16 @@ def eventually(probe, what, seconds=400):
                 return result
         time.sleep(pause := min(2 * pause, 0.5))
     raise AssertionError(f"Waited {seconds} s for {what}.")
+
+
+@contextmanager
+def running(command, log, environment):
+    with log.open("w") as output:
+        process = psutil.Popen(command, env=environment, stdout=output, stderr=subprocess.STDOUT)
+    try:
+        yield
+    finally:
+        for each in (*process.children(recursive=True), process):
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        process.wait(30)

@@ -21,6 +21,8 @@ _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the recipes inside the package; a checkout has them beside it.
 _SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
 _MAX_RECIPE_BYTES = 1 << 20
+# Keys that go when another changes, or one service's key could be sent to another.
+_TIED = {"kind": ("url", "key_variable"), "provider": ("url", "key_variable"), "file": ("name", "options")}
 
 
 def shipped_recipes() -> list[str]:
@@ -136,6 +138,9 @@ def merge(base: Any, update: Any, place: str = "") -> Any:
     if update.get("kind", base.get("kind")) != base.get("kind"):
         foreign = _keys_of_other_kinds(place.removeprefix("."), update["kind"])
         base = {key: value for key, value in base.items() if key not in foreign}
+    for name, tied in _TIED.items() if place.count(".") == 1 else ():
+        if name in base.keys() & update.keys() and base[name] != update[name]:
+            base = {key: value for key, value in base.items() if key not in tied}
     return base | {key: merge(base.get(key), value, f"{place}.{key}") for key, value in update.items()}
 
 

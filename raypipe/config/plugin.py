@@ -1,13 +1,16 @@
 """The keys of a section that a user's own code fills."""
 
 import re
+from contextlib import suppress
 from typing import Any, Literal
 
 from pydantic import Field, PrivateAttr, field_validator
 
 from raypipe.config.section import Numeral, Section
 
-_SECRET_NAME = re.compile(r"(api_?key|^key|(^|_)token|password|secret)$", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(apikey|(^|_)key|^(api_|auth_|access_|hf_)?token|password|secret)$", re.IGNORECASE
+)
 
 
 class PluginConfig(Section):
@@ -31,6 +34,9 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?", value) if isinstance(value, Numeral) else False:
-        return float(value) if re.search("[.eE]", value) else int(value)
-    return str(value) if isinstance(value, Numeral) else value
+    if not isinstance(value, Numeral):
+        return value
+    for convert in () if re.match(r"0\d", value) else (int, float):  # 007 is a name.
+        with suppress(ValueError):
+            return convert(value)
+    return str(value)

@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from raypipe.config.plugin import PluginConfig
-from raypipe.config.search import Bm25Config, IndexConfig, RetrieverConfig, ToolsConfig
+from raypipe.config.search import Bm25Config, DenseConfig, IndexConfig, RetrieverConfig, ToolsConfig
 from raypipe.config.section import Files, Section, Share, Url, refuse_key
 
 MOST_REPAIRS = 10
@@ -447,6 +447,12 @@ class Recipe(Section):
             raise ValueError("generator.cache_tokens must be at least env.max_context_tokens")
         if self.learner.updates_per_step > self.flow.groups_per_step:
             raise ValueError("learner.updates_per_step cannot exceed flow.groups_per_step")
+        if (
+            isinstance(self.index, DenseConfig)
+            and self.index.gpus
+            and self.index.structure not in (None, "flat")
+        ):
+            raise ValueError("only a flat index is searched on GPUs: set retriever.gpus=0")
         if self.run.deterministic and (self.flow.max_staleness or self.generator.engine == "vllm"):
             raise ValueError("run.deterministic needs flow.max_staleness=0 and the torch engine")
         if self.is_judged and self.llm_judge is None:

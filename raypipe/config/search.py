@@ -32,12 +32,6 @@ class DenseConfig(_IndexConfig):
     effort: PositiveInt = 128
     gpus: NonNegativeInt = 0
 
-    @model_validator(mode="after")
-    def _suits_a_gpu(self) -> Self:
-        if self.gpus and self.structure not in (None, "flat"):
-            raise ValueError("only a flat index is searched on GPUs: set gpus=0")
-        return self
-
 
 class RemoteConfig(Section):
     kind: Literal["remote"] = "remote"

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -50,6 +51,10 @@ class Checked:
     problems: dict[str, Problem] = field(default_factory=dict)  # by place
 
     def note_overlap(self, other: "Checked") -> None:
+        if other.bad.count or not (other.problems and self.problems):
+            raise InputError(
+                other.bad.rows[0] if other.bad.count else "--against compares two files of questions."
+            )
         theirs = {normalize(problem.question): place for place, problem in other.problems.items()}
         for place, problem in self.problems.items():
             if also := theirs.get(normalize(problem.question)):
@@ -122,4 +127,8 @@ def _choices(record: Record) -> list[str]:
     for keys in (QUESTION, ANSWER, TEXT, PREDICTION):
         if len(found := [key for key in keys if record.first(key) is not None]) > 1:
             notes.append(f"It has {' and '.join(found)}, and {found[0]} is read. {HOW_TO_MAP}")
+    with suppress(InputError):
+        problem = problem_from(record, "", 0)
+        unused = [key for key in ("prompt", "evidence") if record.first(key) and not getattr(problem, key)]
+        notes += [f"Its {key} is not of the form that we read, and is left out." for key in unused]
     return notes

@@ -6,12 +6,16 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 from raypipe.data.columns import ANSWER, QUESTION, TEXT
 from raypipe.data.problem import Dataset, Evidence, Passage, Problem
-from raypipe.data.records import Record, read_records, to_json_lines, whole_characters
+from raypipe.data.records import Record, lower_keys, read_records, to_json_lines, whole_characters
 from raypipe.secrets import redact
 from raypipe.storage import Folder
+
+# A list of texts, of objects or of several numbers, or an object.
+_LITERAL = re.compile(r"""\[\s*(["'{].*|-?[\d.]+\s*,.*)?\]|\{\s*["'].*:.*\}""", re.DOTALL)
 
 
 def read_problems(location: str, dataset: str) -> list[Problem]:
@@ -24,16 +28,14 @@ def read_problems(location: str, dataset: str) -> list[Problem]:
 
 
 def question_rows(record: Record) -> list[Record]:
-    """SQuAD holds all of its questions in one object."""
-    if "data" not in record.fields or record.first(*QUESTION):
+    """SQuAD and TriviaQA hold all of their questions in one object."""
+    if not isinstance(record.first("data"), list) or record.first(*QUESTION, *TEXT):
         return [record]
+    data = lower_keys(record.fields["data"])
+    if data and all(isinstance(item, dict) and "paragraphs" not in item for item in data):
+        return [Record(f"{record.place}, item {number}", item) for number, item in enumerate(data, 1)]
     try:
-        items = [
-            item
-            for article in record.fields["data"]
-            for part in article["paragraphs"]
-            for item in part["qas"]
-        ]
+        items = [item for article in data for part in article["paragraphs"] for item in part["qas"]]
         return [
             Record(f"{record.place}, question {item['id']}", item | {"is_impossible": not item["answers"]})
             for item in items
@@ -43,7 +45,13 @@ def question_rows(record: Record) -> list[Record]:
 
 
 def is_unanswerable(record: Record) -> bool:
-    return record.first("is_impossible") is True or record.first("answerable") is False
+    impossible, answerable = (str(record.first(key)).lower() for key in ("is_impossible", "answerable"))
+    answers = _from_cell(record.first("answers"))
+    return (
+        impossible == "true"
+        or answerable == "false"
+        or (isinstance(answers, dict) and answers.get("text") == [])
+    )
 
 
 def problem_from(record: Record, dataset: str, row: int) -> Problem:
@@ -56,13 +64,15 @@ def problem_from(record: Record, dataset: str, row: int) -> Problem:
         if has_question
         else prompt[-1]["content"].rpartition("Question:")[2].strip(),
         answers=tuple(gold_answers(record)),
-        evidence=tuple(Evidence(**item) for item in _objects(record, "evidence", "title", "text")),
+        evidence=tuple(
+            Evidence(**item) for item in _objects(record.first("evidence"), "title", "text") or ()
+        ),
         prompt=prompt,
     )
 
 
 def gold_answers(record: Record) -> list[str]:
-    value, nested = record.first(*ANSWER), record.first("reward_model")
+    value, nested = (lower_keys(_from_cell(record.first(*keys))) for keys in (ANSWER, ["reward_model"]))
     if value is None and isinstance(nested, dict):  # verl's
         value = nested.get("ground_truth")
     if isinstance(value, dict):  # verl's; the hub's SQuAD; TriviaQA
@@ -79,30 +89,44 @@ def gold_answers(record: Record) -> list[str]:
 
 
 def _unlisted(text: str) -> list[str]:
-    """A list of answers that has been through a table's cell is one text, such as ['a', 'b']."""
-    if not re.fullmatch(r"""\[\s*["'].*["'],?\s*\]""", text, re.DOTALL):
-        return [] if text == "[]" else [text]
-    for read in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-            # NumPy prints no commas, and Python would join the texts.
-            items = read(re.sub(r"""(?<=["'])\s+(?=["'])""", ", ", text))
-            return [clean for item in items if (clean := whole_characters(str(item).strip()))] or [text]
-    return [text]
+    items = _from_cell(text)
+    if not isinstance(items, list):
+        return [text]
+    return [clean for item in items if (clean := whole_characters(str(item).strip()))]
+
+
+def _from_cell(value: Any) -> Any:
+    """A list or an object that has been through a table's cell is one text, such as ['a', 'b']."""
+    if not (isinstance(value, str) and _LITERAL.fullmatch(value.strip())):
+        return value
+    plain = re.sub(r"array\((\[.*?\])(,\s*dtype=\w+)?\)", r"\1", value.strip(), flags=re.DOTALL)  # NumPy's
+    # NumPy prints no commas, and Python would join the texts.
+    plain = re.sub(r"""(?<=["'}])\s+(?=["'{])""", ", ", plain)
+    with suppress(ValueError, RecursionError):
+        return json.loads(value, parse_int=str, parse_float=str)
+    with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+        return read if isinstance(read := ast.literal_eval(plain), list | dict) else value
+    return value
 
 
 def _prompt(record: Record) -> tuple[dict[str, str], ...]:
-    prompt = record.first("prompt")
+    """A text that does not hold the question is some other column that happens to have this name."""
+    prompt, question = _from_cell(record.first("prompt")), record.first(*QUESTION)
     if isinstance(prompt, str):
-        return ({"role": "user", "content": whole_characters(prompt)},) if prompt.strip() else ()
-    return tuple(_objects(record, "prompt", "role", "content"))
+        is_whole = prompt.strip() and str(question or "").strip() in prompt
+        return ({"role": "user", "content": whole_characters(prompt)},) if is_whole else ()
+    if (messages := _objects(prompt, "role", "content")) is None:
+        raise record.error("`prompt` must be a list of objects, each with `role` and `content`.")
+    return tuple(messages)
 
 
-def _objects(record: Record, key: str, *names: str) -> list[dict[str, str]]:
-    items = record.first(key) or []
+def _objects(value: Any, *names: str) -> list[dict[str, str]] | None:
+    """None if it has another shape."""
+    items = lower_keys(value) or []
     if not isinstance(items, list) or not all(
         isinstance(item, dict) and all(isinstance(item.get(name), str) for name in names) for item in items
     ):
-        raise record.error(f"`{key}` must be a list of objects, each with `{'` and `'.join(names)}`.")
+        return None
     return [{name: whole_characters(item[name]) for name in names} for item in items]
 
 

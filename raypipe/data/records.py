@@ -57,7 +57,19 @@ class Record:
 
 
 def _clean(value: Any) -> str:
-    return whole_characters(str(value).strip())
+    if isinstance(value, float) and value.is_integer():  # pandas turns 1990 into 1990.0 beside a gap.
+        value = int(value)
+    return whole_characters(
+        (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
+    )
+
+
+def lower_keys(value: Any, depth: int = 3) -> Any:
+    if isinstance(value, list) and depth:
+        return [lower_keys(item, depth) for item in value]
+    if isinstance(value, dict) and depth:
+        return {str(key).strip().lower(): lower_keys(item, depth - 1) for key, item in value.items()}
+    return value
 
 
 def whole_characters(text: str) -> str:
@@ -80,12 +92,17 @@ def scan_records(location: str) -> Iterator[Record | InputError]:
         raise InputError(f"A column cannot be mapped to {min(unknown)}, only to {', '.join(MAPPABLE)}.")
     is_empty = True
     for source in open_sources(location):
+        unseen = set(mapping.values())
         for place, row in read_rows(source, mapping.values()):
             is_empty, place = False, f"{source.name}, {place}"
             if isinstance(row, dict):
-                yield Record(
-                    place, _mapped({key.strip().lower(): value for key, value in row.items()}, mapping)
-                )
+                fields = {key.strip().lower(): value for key, value in row.items()}
+                if missing := unseen - fields.keys():  # Only the first row must have them all.
+                    raise InputError(
+                        f"{place}: there is no column {min(missing)} (found: {', '.join(fields)})."
+                    )
+                unseen = set()
+                yield Record(place, _mapped(fields, mapping))
             else:
                 yield InputError(
                     f"{place}: {row if isinstance(row, Fault) else 'a row must be a JSON object.'}"
@@ -101,6 +118,6 @@ def to_json_lines(rows: Iterable[dict[str, Any]]) -> bytes:
 def _mapped(fields: dict[str, Any], mapping: dict[str, str]) -> dict[str, Any]:
     if not mapping:
         return fields
-    replaced = {key for ours in mapping for key in MAPPABLE[ours]}
+    replaced = {key for ours in mapping for key in MAPPABLE[ours]} | set(mapping.values())
     kept = {key: value for key, value in fields.items() if key not in replaced}
     return kept | {ours: fields[theirs] for ours, theirs in mapping.items() if theirs in fields}

@@ -45,13 +45,15 @@ def read_rows(source: Source, mapped: Collection[str]) -> Rows:
             return
         if source.start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise InputError(f"{name} is a workbook or a zip file. Save it as CSV (UTF-8), or unpack it.")
+        if re.match(rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd", source.start):
+            raise InputError(f"{name} is compressed with bzip2, xz or zstd. Unpack it, or use gzip.")
         text = io.TextIOWrapper(source.stream, encoding_of(source.start))
         if source.is_document:
             yield from _passages(text.read(), PurePosixPath(name.partition("?")[0]).stem)
             return
         head = list(itertools.islice(text, _LINES_ABOVE_A_HEADER))
         first = next((line for line in head if line.strip()), "")
-        if re.match(r"""\s*(\{\s*(["'}]|$)|\[\s*([{\[\]"\d]|$))""", first) or not first:
+        if re.match(r"""\s*(\{\s*(["'}]|$)|\[\s*([{\[\]"]|\d[^a-zA-Z]*$|$))""", first) or not first:
             yield from _json(itertools.chain(head, text))
         else:
             yield from _table(head, text, name, KNOWN | set(mapped))
@@ -129,7 +131,11 @@ def _table(head: list[str], rest: IO[str], name: str, known: set[str]) -> Rows:
             continue
         if not any(cells) or cells == header:
             continue
-        if any(cells[len(header) :]) or (not header[-1] and any(cells[len(header) - 1 :])):
+        if delimiter == "\t" and any(
+            cell.count("\t") >= len(header) - 1 > 0 and "\n" in cell for cell in cells
+        ):
+            yield place, Fault("a quotation mark opens a cell that takes in whole rows. Quote that cell.")
+        elif any(cells[len(header) :]) or (not header[-1] and any(cells[len(header) - 1 :])):
             yield place, Fault(f"it has more cells than the header. Quote those that hold {delimiter!r}.")
         else:
             yield place, {key: cell or None for key, cell in itertools.zip_longest(header, cells) if key}

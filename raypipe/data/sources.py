@@ -4,10 +4,12 @@ import fnmatch
 import gzip
 import io
 import re
+import sys
 import tarfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import unquote
@@ -22,6 +24,7 @@ DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, tarfile.TarError)
 
 _MAPPING = re.compile(r"#(\w+=[^#/]*)$")
 _DOCUMENTS = (".txt", ".md", ".markdown")
+_TABLE = re.compile(r"\.(jsonl|ndjson|parquet|[ct]sv)(\.gz)?$", re.IGNORECASE)
 _START_BYTES = 1 << 16
 
 
@@ -59,12 +62,29 @@ def files_of(location: str) -> list[str]:
     except OSError as error:
         raise InputError(redact(f"Cannot list {location}: {error}")) from None
     names = sorted(each.path[len(root) :].lstrip("/") for each in found if each.is_file)
-    if not (names := [name for name in names if not _is_hidden(name) and _is_wanted(name, pattern)]):
+    visible = [name for name in names if not _is_hidden(name)]
+    if not pattern and (table := next((name for name in visible if _TABLE.search(name)), None)):
+        raise InputError(
+            redact(
+                f"{location} holds data files, such as {table}. Name them with a glob, or its documents with **/*.md."
+            )
+        )
+    names = [name for name in visible if _is_wanted(name, pattern)]
+    if names and not pattern and len(names) < len(visible):
+        _say_once(
+            redact(f"{location}: {len(visible) - len(names)} files that are not .txt or .md are left out.")
+        )
+    if not names:
         lack = (
             "matches no file" if pattern else "is a folder with no .txt or .md file. Name a file, or a glob"
         )
         raise InputError(redact(f"{location} {lack}."))
     return [fixed + name + mark + options for name in names]
+
+
+@cache
+def _say_once(text: str) -> None:
+    print(text, file=sys.stderr)
 
 
 def text_bytes(location: str) -> int:
@@ -98,7 +118,7 @@ def _unpacked(name: str, raw: Any, is_document: bool, depth: int = 0) -> Iterato
                         inner = _Forward(archive.extractfile(member))
                         yield from _unpacked(f"{name}:{member.name}", inner, is_document, depth + 1)
         else:
-            yield Source(name, stream, start, is_document)
+            yield Source(name, stream, start, is_document or name.lower().endswith((".md", ".markdown")))
     except DAMAGE as error:
         raise InputError(f"{name} is a damaged gzip or tar file: {error}") from None
 

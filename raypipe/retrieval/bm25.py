@@ -1,6 +1,7 @@
 """BM25, through bm25s. Its own builder holds the whole corpus in memory, so its matrix is filled here."""
 
 import tempfile
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,6 +9,9 @@ import bm25s
 import numpy as np
 
 from raypipe.retrieval.base import Shard
+
+_UNSPACED = "\\u3040-\\u30ff\\u3400-\\u9fff"  # In Chinese and Japanese, each character counts as a word.
+_WORD = rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+"
 
 
 class Bm25Ranker:
@@ -81,4 +85,7 @@ def _numbered(shards: Sequence[Path], vocabulary: dict[str, int]) -> Iterator[tu
 
 
 def _words(texts: list[str]) -> list[list[str]]:
-    return bm25s.tokenize(texts, token_pattern=r"\w+", stopwords="en", return_ids=False, show_progress=False)
+    composed = [unicodedata.normalize("NFC", text) for text in texts]
+    return bm25s.tokenize(
+        composed, token_pattern=_WORD, stopwords="en", return_ids=False, show_progress=False
+    )

@@ -13,6 +13,9 @@ from raypipe.errors import InputError
 
 Blocks = Callable[[], Iterator[np.ndarray]]
 
+# By default FAISS multiplies matrices only for hundreds of queries, and is far slower for fewer.
+faiss.cvar.distance_compute_blas_threshold = 1
+
 _NEIGHBOURS = 32
 _FEWEST_FOR_IVFPQ = 10_000  # Its code books are learned from the passages.
 _SAMPLES_A_LIST = 40

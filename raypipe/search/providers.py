@@ -54,7 +54,8 @@ class SearXng(Provider):
         return {
             "method": "GET",
             "params": {"q": words.strip() or "?", "format": "json", "language": self._config.language},
-            "headers": {"Authorization": f"Bearer {self._key}"} if self._key else {},
+            # Only one that is named for it: the usual variable may hold another provider's key.
+            "headers": {"Authorization": f"Bearer {self._key}"} if self._config.key_variable else {},
         }
 
     def pages(self, reply: Any) -> list[Page]:
@@ -173,8 +174,8 @@ class BrightData(Provider):
     def is_spent(self, response: httpx.Response) -> bool:
         """It reports the account's state in headers, whatever the status."""
         said = " ".join(value for name, value in response.headers.items() if name.startswith("x-brd-err"))
-        said += "" if response.is_success else response.text
-        return bool(re.search(r"(?i)suspended|usage limit|balance", said)) or super().is_spent(response)
+        is_named = re.search(r"(?i)account is suspended|usage limit|insufficient balance", said)
+        return bool(is_named) or super().is_spent(response)
 
     def is_key_refused(self, response: httpx.Response) -> bool:
         lacks_zone = response.status_code == 400 and bool(re.search(r"zone .* not found", response.text))

@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-import threading
+import os
+import shutil
 import time
 from collections import Counter
 from types import SimpleNamespace
@@ -25,19 +26,19 @@ from raypipe.data.world import generate_world
 from raypipe.errors import RunError
 from raypipe.retrieval.index import open_index
 from raypipe.runs.checkpoints import list_checkpoints
+from raypipe.runs.claim import Claim
+from raypipe.runs.directory import to_parquet
 from raypipe.storage import Folder
 from raypipe.text import Codec
 from raypipe.tree import tokens_of
-from raypipe.tree_arrow import from_table
+from raypipe.tree_arrow import from_table, to_table
+from tests.audit import audit, lines
+from tests.command import refusal_of, result_of
 from tests.scripted import episode, scripted_agent
 from tests.tiny import plain_logprobs, plain_scores, tiny_model
 from tests.tiny_run import tiny_overrides
 
 TOO_LONG = {"id": "long", "question": "zq " * 999, "answer": "x"}
-
-
-def lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def mlflow_run(summary):
@@ -208,24 +209,29 @@ def test_a_lasting_outage_ends_the_run_with_its_cause_and_trains_on_nothing(tmp_
     assert_nothing_is_left()
 
 
-def test_the_death_of_a_role_fails_the_run(tmp_path, model_folder):
-    def kill_the_judge():
-        deadline = time.monotonic() + 120
-        while time.monotonic() < deadline:
-            for name in ray.util.list_named_actors():
-                if name.endswith("/judge-0") and (tmp_path / "trees").exists():
-                    return ray.kill(ray.get_actor(name))
-            time.sleep(0.1)
+def test_a_step_of_two_ranks_is_replayed_on_one_with_no_ray(run, one_rank, tmp_path):
+    """From the checkpoint of step 0, since those between are gone."""
+    copy = shutil.copytree(run.dir, tmp_path / "run", ignore=shutil.ignore_patterns("step-00000[12]"))
+    recorded = lines(run.dir / "metrics.jsonl")[3]["learner/grad_norm"]
+    assert result_of("replay", copy, 3)["grad_norm"] == pytest.approx(recorded, rel=1e-2)
 
-    threading.Thread(target=kill_the_judge).start()
-    with pytest.raises(Exception, match="class_name: Judge"):
-        run_recipe(
-            load_recipe(
-                "quickstart",
-                tiny_overrides(model_folder, tmp_path, "run.steps=500", "warm_start=null", "eval.splits=[]"),
-            )
-        )
-    summary = json.loads((tmp_path / "summary.json").read_text())
-    assert (summary["status"], mlflow_run(summary)[1].info.status) == ("failed", "FAILED")
-    assert "Judge" in summary["error"]
-    assert_nothing_is_left()
+    groups = [group for group in run.groups if group.step == 3]
+    bad = from_table(to_table(groups))
+    bad[2].kept_leaves()[0].advantage = float("inf")
+    (copy / "trees/step-000003.parquet").write_bytes(to_parquet(bad))
+    result = result_of("replay", copy, 3)
+    assert (result["nonfinite"], [each["nonfinite"] for each in result["groups"]]) == (1, [1, 0, 0, 0])
+    assert result["groups"][0]["group"] == groups[2].id
+
+
+def test_a_changed_recipe_is_refused_with_the_difference_and_a_finished_run_is_left_as_it_is(run, tmp_path):
+    copy = shutil.copytree(run.dir, tmp_path / "run")
+    again = ["train", copy / "config.yaml", f"run.dir={copy}"]
+    assert "learner.lr: 0.003 -> 0.5" in refusal_of(*again, "learner.lr=0.5", "generator.workers=1")
+    assert "the content of test" in refusal_of(*again, f"data.test={run.dir.parent}/a.jsonl")
+    assert "it has trained 6" in refusal_of(*again, "run.steps=5")
+    with Claim(Folder(str(copy))):
+        assert f"in use by process {os.getpid()}" in refusal_of(*again)
+    summary = result_of(*again, "generator.workers=1")
+    assert [summary[key] for key in ("status", "eval")] == ["finished", run.summary["eval"]]
+    audit(copy)

@@ -78,3 +78,9 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
     (tmp_path / "r.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         load_recipe(str(tmp_path / "r.yaml"))
+
+
+def test_another_kind_keeps_the_keys_that_it_shares_but_not_an_address():
+    remote = ["retriever.top_k=7", "retriever={kind: remote, url: 'http://mine', key_variable: MINE}"]
+    web = load_recipe("quickstart", [*remote, "retriever={kind: web, provider: serper}"]).retriever
+    assert (web.top_k, web.url, web.key_variable) == (7, None, None)

@@ -187,3 +187,40 @@ def test_a_folder_is_cut_into_passages_and_no_word_is_lost(tmp_path):
     before = of_corpus(str(tmp_path))
     (tmp_path / "deep/Moss.TXT").rename(tmp_path / "deep/Peat.txt")
     assert of_corpus(str(tmp_path)) != before
+
+
+@pytest.mark.parametrize(
+    ("content", "mapping", "answers"),
+    [
+        ('{"Data": [{"Question": "q", "Answer": {"Value": "A", "Aliases": ["B"]}}]}', "", ("A", "B")),
+        (
+            "question,answers\nq,\"{'text': array(['A', 'B'], dtype=object), 'answer_start': [1]}\"",
+            "",
+            ("A", "B"),
+        ),
+        ('question,answer\nq,"[1990, 1.50]"', "", ("1990", "1.50")),
+        ("question,answer\nq,[1990]", "", ("[1990]",)),
+        ("question,answer,evidence,prompt,data\nq,A,some text,Be brief.,x", "", ("A",)),
+        ("prompt,answer\nq,A", "#question=prompt", ("A",)),
+        ("[2024] export\nquestion,answer,answerable\nq,A,True\nr,B,False", "", ("A",)),
+    ],
+)
+def test_nested_values_in_cells_and_unrelated_columns(tmp_path, content, mapping, answers):
+    (tmp_path / "file").write_text(content)
+    (problem,) = read_problems(f"{tmp_path}/file{mapping}", "d")
+    assert (problem.question, problem.answers, problem.prompt) == ("q", answers, ())
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "read", "message"),
+    [
+        ("part.jsonl", '{"text": "t"}', "", "holds data files, such as part.jsonl"),
+        ("a.csv", "text,Titel\nt,T", "/a.csv#title=Title", "there is no column title"),
+        ("a.tsv", 'text\ttitle\n"one\tT\ntwo\tT\n12"\tT', "/a.tsv", "takes in whole rows"),
+    ],
+)
+def test_what_would_be_misread_in_silence_is_refused(tmp_path, name, content, read, message):
+    (tmp_path / "README.md").write_text("About this.")
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        list(read_corpus(f"{tmp_path}{read}"))

@@ -152,3 +152,29 @@ def test_each_epoch_holds_each_problem_once_in_a_new_order():
     assert Counter(drawn) == Counter((problem, epoch) for problem in "abcdefgh" for epoch in range(4))
     assert [problem for problem, _ in drawn[:8]] != [problem for problem, _ in drawn[8:16]]
     assert order[3] == drawn[3]
+
+
+@pytest.mark.parametrize("poison", [{5}, {0, 1, 9, 10}])
+def test_only_the_problems_that_kill_their_generator_are_set_aside(poison):
+    flow, deaths = admission(8, staleness=1, tickets=32), 0
+    while flow.batch() != []:
+        leases = list(iter(lambda: flow.lease(0, str(deaths)), None))  # noqa: B023
+        if poison & {lease.ticket for lease in leases}:
+            flow.release(str(deaths))
+            deaths += 1
+        else:
+            finish(flow, leases)
+        if flow.batch():
+            flow.advance()
+    assert flow.ledger.dropped == dict.fromkeys(poison, "it killed each generator that took it")
+    assert deaths <= 8 * len(poison)
+
+
+def test_problems_that_were_lost_twice_with_their_node_are_soon_back_at_full_speed():
+    flow, rounds = admission(127, staleness=0), []
+    for node in "ab":
+        list(iter(lambda: flow.lease(0, node), None))  # noqa: B023
+        flow.release(node)
+    while leases := lease_all(flow):
+        rounds.append(len(finish(flow, leases)))
+    assert (rounds, flow.ledger.dropped) == ([1, 2, 8, 116], {})

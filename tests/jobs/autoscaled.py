@@ -6,32 +6,19 @@ import secrets
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import requests
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FAKE_HEAD_NODE_TYPE
 
-from tests.waiting import eventually, free_port
+from tests.mlflow_server import mlflow_server
+from tests.waiting import eventually, free_port, running
 
 BIN = Path(sys.executable).parent
 HEAD = {"raypipe_roles": 1, "raypipe_learner": 2, "raypipe_retriever": 2}
 WHEN = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
 STORE = 100_000_000
-
-
-@contextmanager
-def running(command, log, environment):
-    with log.open("w") as output:
-        process = psutil.Popen(command, env=environment, stdout=output, stderr=subprocess.STDOUT)
-    try:
-        yield
-    finally:
-        for each in (*process.children(recursive=True), process):
-            with suppress(psutil.NoSuchProcess):
-                each.kill()
-        process.wait(30)
 
 
 class Cluster:
@@ -46,11 +33,10 @@ class Cluster:
             "RAY_AUTH_TOKEN": self._token,
             "MLFLOW_TRACKING_URI": self.mlflow,
             "MLFLOW_DISABLE_TELEMETRY": "true",
-            "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
             # Ray's dashboard would ask cloud metadata addresses where it runs.
             "http_proxy": "http://127.0.0.1:9",
             "no_proxy": "127.0.0.1,localhost",
-            "RAY_JOB_STOP_WAIT_TIME_S": "60",  # As in cluster.yaml.
+            "RAY_JOB_STOP_WAIT_TIME_S": "600",  # As in cluster.yaml.
             "RAY_FAKE_CLUSTER": "1",
             "AUTOSCALER_UPDATE_INTERVAL_S": "1",
             "RAY_enable_autoscaler_v2": "1",  # As under `ray up`.
@@ -75,17 +61,13 @@ class Cluster:
             *(f"--resources={json.dumps(HEAD)}", f"--object-store-memory={STORE}"),
             f"--autoscaling-config={self.folder}/cluster.json",
         ]
-        mlflow = [BIN / "mlflow", "server", "--host=127.0.0.1", f"--port={self.mlflow_port}", "--workers=1"]
-        mlflow += [f"--backend-store-uri=sqlite:///{self.folder}/mlflow.db", "--no-serve-artifacts"]
-        mlflow += [f"--default-artifact-root={self.folder}/artifacts"]
         with (
             tempfile.TemporaryDirectory(
                 ignore_cleanup_errors=True
             ) as short,  # A socket's path must be short.
             running(head, self.folder / "ray.log", self.environment | {"RAY_TMPDIR": short}),
-            running(mlflow, self.folder / "mlflow.log", self.environment),
+            mlflow_server(self.folder, self.mlflow_port),
         ):
-            eventually(lambda: self.get(self.mlflow_port, "health"), "MLflow")
             eventually(lambda: self.listed("nodes"), "the head")
             yield self
 

@@ -105,3 +105,12 @@ def test_an_index_sharded_over_gpus_finds_what_the_cpu_finds(tmp_path):
     )
     for exact, rough in zip(cpu.search(queries, 5), gpus.search(queries, 5), strict=True):
         assert [hit.score for hit in rough] == pytest.approx([hit.score for hit in exact], abs=5e-3)
+
+
+def test_bm25_finds_chinese_and_accents_however_they_are_composed(tmp_path):
+    rows = [{"text": "Herr Mu\u0308ller"}, {"text": "北京是中国的首都。"}]
+    (tmp_path / "c.jsonl").write_bytes(to_json_lines(rows))
+    assert ids(open_index(f"{tmp_path}/c.jsonl", Bm25Config(), tmp_path), ["Müller", "中国的首都"], 2) == [
+        ["0"],
+        ["1"],
+    ]

@@ -94,7 +94,13 @@ def ask(tmp_path, monkeypatch, caplog, capsys):
 
     def run(name, replies, queries=(QUERY,), timeout_s=30):
         async def in_turn(url):
-            config = WebConfig(provider=name, url=url, rate=1000, cache=str(tmp_path / "cache.db"))
+            config = WebConfig(
+                provider=name,
+                url=url,
+                key_variable="RAYPIPE_SEARCH_KEY",
+                rate=1000,
+                cache=str(tmp_path / "cache.db"),
+            )
             web = WebSearch(config, ToolsConfig(attempts=2, timeout_s=timeout_s))
             return [(await asyncio.gather(web.search(query), return_exceptions=True))[0] for query in queries]
 

@@ -1,0 +1,153 @@
+"""Kills a tiny run's roles at random, and audits what it leaves. Then watches an undisturbed one for leaks.
+
+python -m benchmarks.chaos [--kills 50] [--steps 500] [--seed 0] [--only chaos|soak] [--json]
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from tests.audit import audit
+from tests.processes import TITLES, processes_of
+from tests.tiny_folder import save_tiny_model
+from tests.tiny_run import tiny_overrides
+
+ROLES = [*(role for role in TITLES if role != "worker"), "driver"]
+SETTINGS = [
+    *("warm_start.epochs=30", "flow.groups_per_step=2", "expansion.branches=1", "env.max_turns=1"),
+    *("loss.entropy=0.001", "learner.lr=1e-4", "run.checkpoint_every=5", "run.timeout_s=240"),
+    *("eval={every: 50, limit: 4, splits: [validation, test]}", "generator.cache_tokens=2048"),
+]
+
+
+class Run:
+    def __init__(self, folder: Path, model: str, steps: int) -> None:
+        self.dir, self._log = folder, Path(f"{folder}.log")
+        self._settings = tiny_overrides(model, folder, *SETTINGS, f"run.steps={steps}")
+        self.launch()
+
+    def launch(self) -> None:
+        with self._log.open("a") as log:
+            command = [sys.executable, "-m", "jobs.train", "quickstart", *self._settings]
+            self.driver = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT)
+
+    def summary(self) -> dict:
+        with suppress(FileNotFoundError):
+            return json.loads((self.dir / "summary.json").read_text())
+        return {"steps": 0}
+
+    def reach(self, step: int) -> None:
+        deadline = time.monotonic() + 600
+        while self.summary()["steps"] < step:
+            if self.driver.poll() is not None or time.monotonic() > deadline:
+                self.kill("driver", random.Random())
+                sys.exit(f"The run did not reach step {step}.\n{self._log.read_text()[-3000:]}")
+            time.sleep(0.05)
+
+    def kill(self, role: str, rng: random.Random) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            if role == "driver":
+                victims = [self.driver, *self.driver.children(recursive=True)]
+            else:
+                victims = rng.sample(found, 1) if (found := processes_of(role)) else []
+            for victim in victims:
+                with suppress(psutil.NoSuchProcess):
+                    victim.kill()
+            return bool(victims)
+        return False
+
+
+def chaos(run: Run, kills: int, steps: int, seed: int) -> dict:
+    """Each role in turn, shuffled. Every other kill comes while the run is still recovering from the last."""
+    rng, started = random.Random(seed), time.monotonic()
+    order = [role for _ in range(kills) for role in rng.sample(ROLES, len(ROLES))][:kills]
+    for number, role in enumerate(order):
+        if number % 2 == 0:
+            run.reach(max(run.summary()["steps"] + 1, int(0.9 * steps * number / kills)))
+        time.sleep(rng.uniform(0, 3 if number % 2 else 0.3))
+        while not run.kill(role, rng):
+            if run.driver.poll() is not None:
+                run.reach(steps + 1)
+            time.sleep(0.2)
+        print(
+            f"{number + 1}: killed the {role} at step {run.summary()['steps']}", file=sys.stderr, flush=True
+        )
+        if role == "driver":
+            run.driver.wait()
+            run.launch()
+    run.reach(steps)
+    assert run.driver.wait(300) == 0
+    summary = run.summary()
+    assert [each["step"] for each in summary["eval"]] == sorted({*range(0, steps, 50), steps})
+    figures = {
+        "kills": dict(Counter(order)),
+        "launches": summary["launches"],
+        "rollbacks": len(summary["rollbacks"]),
+    }
+    return figures | audit(run.dir) | {"minutes": (time.monotonic() - started) / 60}
+
+
+def soak(run: Run, steps: int) -> dict:
+    """Megabytes, as the median of the second fifth of the run and that of the last."""
+    samples: dict[str, list[float]] = {}
+    for step in range(steps // 50, steps, steps // 50):
+        run.reach(step)
+        for name, size in sizes(run).items():
+            samples.setdefault(name, []).append(size / 1e6)
+    assert run.driver.wait(300) == 0
+    return {name: [median(values[10:20]), median(values[-10:])] for name, values in samples.items()}
+
+
+def sizes(run: Run) -> dict[str, float]:
+    import ray
+    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+    memory, disk, address = 0, Counter(), None
+    for process in (run.driver, *run.driver.children(recursive=True)):
+        with suppress(psutil.Error):
+            memory += (info := process.memory_info()).rss - info.shared
+            if process.name() == "raylet":
+                address = next(each for each in process.cmdline() if each.startswith("--gcs-address"))
+    for path in run.dir.rglob("*"):
+        with suppress(FileNotFoundError):
+            disk[path.relative_to(run.dir).parts[0]] += path.stat().st_size
+    if not ray.is_initialized():
+        ray.init(address.partition("=")[2], log_to_driver=False, logging_level="ERROR")
+    store = get_memory_info_reply(get_state_from_address(address.partition("=")[2])).store_stats
+    trees, checkpoints = disk.pop("trees"), disk.pop("checkpoints")
+    found = {
+        "memory": memory,
+        "object_store": store.object_store_bytes_used,
+        "spilled": store.spilled_bytes_total,
+    }
+    return found | {"checkpoints": checkpoints, "metrics_and_logs": disk.total(), "trees": trees}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for option, default in {"--kills": 50, "--steps": 500, "--seed": 0}.items():
+        parser.add_argument(option, type=int, default=default)
+    parser.add_argument("--only", choices=["chaos", "soak"])
+    parser.add_argument("--out", type=Path, help="an empty folder to keep the runs in")
+    parser.add_argument("--json", action="store_true")
+    given, result = parser.parse_args(), {}
+    with tempfile.TemporaryDirectory() as scratch:
+        out = given.out or Path(scratch)
+        tiny = save_tiny_model(out / "model")
+        if given.only != "soak":
+            result["chaos"] = chaos(
+                Run(out / "chaos", tiny, given.steps), given.kills, given.steps, given.seed
+            )
+        if given.only != "chaos":
+            result["soak"] = soak(Run(out / "soak", tiny, given.steps), given.steps)
+    print(json.dumps(result, indent=None if given.json else 2))
