@@ -166,7 +166,7 @@ def test_a_late_generator_joins_with_current_weights(story):
 
 
 def test_the_dashboard_names_the_actors_and_a_job_frees_only_its_own(story):
-    roles = {"events", "host", "queue", "weights", "search-0", "judge-0", "generator-0", "generator-1"}
+    roles = {"learner", "host", "queue", "weights", "search-0", "judge-0", "generator-0", "generator-1"}
     assert story.actors >= {f"{story.name}/{role}" for role in roles}
     assert story.short.process.returncode == 0, story.short.output()
     assert f"{story.name}/queue" in story.actors_after_short
