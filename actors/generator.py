@@ -174,17 +174,10 @@ class Generator:
             async with deadline:
                 seed = derive_seed(self._seed, "group", lease.ticket, lease.redraws)
                 trees = await self._expansion.grow(agent, problem, seed)
-            self._has_worked = True
-            table = to_table([Group(lease.ticket, problem.dataset, problem.id, work.epoch, trees)])
-            await ask(
-                "judge",
-                next(self._judges),
-                "judge",
-                work,
-                table,
-                dict(agent.seconds),
-                seconds=self._timeout_s,
-            )
+                self._has_worked = True
+                table = to_table([Group(lease.ticket, problem.dataset, problem.id, work.epoch, trees)])
+                arguments = work, table, dict(agent.seconds)
+                await ask("judge", next(self._judges), "judge", *arguments, seconds=self._timeout_s)
         except (InputError, RunError, EngineFailure):
             raise
         except Exception as error:
@@ -199,12 +192,12 @@ class Generator:
         cause = getattr(error, "cause", error)  # Without the traceback that Ray adds.
         if isinstance(cause, Crashed):
             return self._queue.crash.remote(work.lease, cause.role)
-        reason = str(cause)
+        reason = redact(str(cause))
         if not isinstance(cause, Outage | UnfitProblem):
             print(redact("".join(traceback.format_exception(error))))
             reason = f"it raised {type(cause).__name__}: {reason:.200} (run.log has the traceback)"
         kinds = not isinstance(cause, UnfitProblem), isinstance(cause, Unscored)
-        return self._queue.fail.remote(work.lease, redact(reason), *kinds)
+        return self._queue.fail.remote(work.lease, reason, *kinds)
 
     async def _ask(self, who: str, call: Any) -> Any:
         return await within(self._timeout_s, who, call)

@@ -19,13 +19,15 @@ async def watch(role: str, actor: Any, silence_s: float) -> NoReturn:
     """For one that has started. Raises Lost."""
     while True:
         ping = asyncio.ensure_future(actor.__ray_ready__.remote())
-        # In short waits, so that time which the driver itself has lost does not count.
-        for _ in range(max(1, round(silence_s / _PING_S))):
-            if (await asyncio.wait([ping], timeout=_PING_S))[0]:
-                break
-        else:
+        try:
+            # In short waits, so that time which the driver itself has lost does not count.
+            for _ in range(max(1, round(silence_s / _PING_S))):
+                if (await asyncio.wait([ping], timeout=_PING_S))[0]:
+                    break
+            else:
+                raise Lost(f"{role} was silent for cluster.silence_s = {silence_s:g} s")
+        finally:
             ping.cancel()
-            raise Lost(f"{role} was silent for cluster.silence_s = {silence_s:g} s")
         if ping.exception():
             raise Lost(f"{role} died") from ping.exception()
         await asyncio.sleep(_PING_S)

@@ -112,7 +112,11 @@ class LearnerWorker:
             group.step = step
             assign_advantages(group, self._recipe.advantage)
         lr = learning_rate(self._recipe.learner, step, self._recipe.run.steps)
-        figures = self._learner.step(groups, lr) | {"lr": lr}
+        try:
+            figures = self._learner.step(groups, lr) | {"lr": lr}
+        except Exception:
+            self._directory.write_bad_batch(step, groups)
+            raise
         learned = time.monotonic()
         self._publish(step)
 

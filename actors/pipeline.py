@@ -1,6 +1,8 @@
 """The driver's part in training, from one start of the learner to its end or its loss."""
 
+import asyncio
 import secrets
+from contextlib import suppress
 from typing import Any
 
 from actors.evaluator import Evaluator
@@ -21,6 +23,7 @@ from raypipe.runs.record import RunRecord
 from raypipe.runs.resuming import Start
 
 _REASONS_SHOWN = 10
+_LAST_WORD_S = 5
 
 
 class Pipeline:
@@ -38,14 +41,16 @@ class Pipeline:
         self._scaler = PoolScaler(role.fewest, role.most, self._recipe.cluster.scale_s)
         self._evaluator = Evaluator(inputs, roles, record)
         self._dropped: list[dict[str, Any]] = []
+        self._has_spoken = asyncio.Event()
+        self.lost_batch: list[int] = []
         self.first_step = self.step = self.saved_step = start.checkpoint.step if start.checkpoint else 0
 
-    async def run(self) -> None:
+    async def run(self, barred: list[int]) -> None:
         recipe, roles, services, layout = self._recipe, self._roles, self._services, self._roles.layout
         # The slowest to start is first.
         trainer = roles.start("learner", Trainer, max_concurrency=2, **trainer_options(layout))
         queue = self._queue = roles.start(
-            "queue", Queue, services.name, self._inputs.train, recipe, self._start.checkpoint
+            "queue", Queue, services.name, self._inputs.train, recipe, self._start.checkpoint, barred
         )
         store = self._store = roles.start("weights", WeightStore)
         scoring = (recipe.reward, services.scorers, recipe.model.name, queue)
@@ -55,11 +60,19 @@ class Pipeline:
         location, label = self._inputs.directory.folder.location, secrets.token_hex(4)
         links = LearnerLinks(services.name, location, queue, store, self._start, services.host, label)
         learner = trainer.call.options(name="run the learner").remote(fit, layout, links)
-        work = [services.until_placed(layout.learner, label), self._prepare(), self._follow(), learner]
-        await first_of(
-            together([*work, self._evaluator.run(store, queue)]),
-            together([roles.run(store, queue, judges), self._leave()]),
-        )
+        # The host forgets what was placed if it is restarted.
+        placing = first_of(services.until_placed(layout.learner, label), self._has_spoken.wait())
+        work = [placing, self._prepare(), self._follow(), learner]
+        try:
+            await first_of(
+                together([*work, self._evaluator.run(store, queue)]),
+                together([roles.run(store, queue, judges), self._leave()]),
+            )
+        except Exception as error:
+            if is_death(error):
+                with suppress(Exception):  # It may be the queue that is lost.
+                    self.lost_batch = await asyncio.wait_for(queue.in_hand.remote(), _LAST_WORD_S)
+            raise
 
     async def _prepare(self) -> None:
         await self._services.connected()
@@ -97,6 +110,7 @@ class Pipeline:
                 True,
             )
             self._claim.check()
+            self._has_spoken.set()
             match event:
                 case Status(text):
                     self._display.status(text)

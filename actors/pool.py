@@ -90,7 +90,8 @@ class GeneratorPool:
                 self._changed()
                 await first_of(self._sample(actor), watch(name, actor, self._cluster.silence_s))
         except Exception as error:
-            if not is_death(error):
+            # Where others work, an engine that will not start is its node's fault, and not the recipe's.
+            if not (is_death(error) or (not is_needed and name in self.starting and self.ready)):
                 raise
             self._replace(name, getattr(error, "cause", error))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,11 +47,17 @@ class Batch:
 
 class Queue:
     def __init__(
-        self, run: str, problems: list[Problem], recipe: Recipe, checkpoint: Checkpoint | None = None
+        self,
+        run: str,
+        problems: list[Problem],
+        recipe: Recipe,
+        checkpoint: Checkpoint | None = None,
+        barred: Iterable[int] = (),
     ) -> None:
         self._order = Order(problems, recipe.run.seed)
         tickets = recipe.data.epochs and recipe.data.epochs * len(problems)
         self._admission = Admission(recipe.flow, recipe.run.steps, tickets, Stage.of(recipe))
+        self._admission.bar(barred, "the learner died each time that it had the batch")
         self._groups: dict[int, Queued] = {}
         self._changes, self._shares, self._metrics = Changes(), FairShare(), Metrics(run)
         self._demonstrations: list[list[Node]] | None = None
@@ -146,6 +153,9 @@ class Queue:
         self._is_stopped = True
         self._admission.stop()
         self._changed()
+
+    async def in_hand(self) -> list[int]:
+        return self._admission.in_hand()
 
     async def last_failure(self) -> str | None:
         return self._admission.last_failure

@@ -1,6 +1,7 @@
 """Trains to the end, going back to the last checkpoint whenever a part that holds state is lost."""
 
 import traceback
+from collections import Counter
 
 from actors.failures import explained_cause, is_death
 from actors.pipeline import Pipeline
@@ -12,11 +13,14 @@ from raypipe.runs.inputs import Inputs
 from raypipe.runs.record import RunRecord
 from raypipe.runs.resuming import find_start
 
+_DEATHS_TO_BAR = 3
+
 
 class Recovery:
     def __init__(self, inputs: Inputs, record: RunRecord, claim: Claim) -> None:
         self._inputs, self._record, self._claim = inputs, record, claim
         self._pipeline: Pipeline | None = None
+        self._deaths: Counter[int] = Counter()  # by the tickets that the learner had in hand
         # Both since the last new checkpoint.
         self._restarts = 0
         self._has_raised = False
@@ -37,20 +41,17 @@ class Recovery:
                     pipeline = self._pipeline = Pipeline(
                         self._inputs, start, roles, self._record, self._claim
                     )
-                    await pipeline.run()
+                    await pipeline.run(
+                        [ticket for ticket, count in self._deaths.items() if count >= _DEATHS_TO_BAR]
+                    )
                 self._record.prune_checkpoints()
                 return
             except Exception as error:
                 if services.is_leaving.is_set() or not self._is_worth_a_restart(error, pipeline):
                     raise
                 traceback.print_exception(error)
-                cause = (
-                    str(error)
-                    if isinstance(error, Lost)
-                    else "a role died"
-                    if is_death(error)
-                    else "a role failed"
-                )
+                self._deaths.update(pipeline.lost_batch)
+                cause = _in_brief(error)
                 services.display.note(f"Restarting, because {cause}. run.log has more.")
 
     def _is_worth_a_restart(self, error: Exception, pipeline: Pipeline) -> bool:
@@ -69,3 +70,9 @@ class Recovery:
                 f"run.restarts = {most} restarts have brought no new checkpoint. The last cause: {error}"
             )
         return True
+
+
+def _in_brief(error: Exception) -> str:
+    if isinstance(error, Lost):
+        return str(error)
+    return "a role died" if is_death(error) else "a role failed"

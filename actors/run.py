@@ -41,6 +41,7 @@ def run_recipe(recipe: Recipe) -> dict[str, Any]:
         record = RunRecord(inputs, tracker, "train", earlier=earlier)
         inputs.directory.write_config(inputs.recipe)
         if has_ended:
+            record.fill_in()
             record.close("finished")
         else:
             _train(inputs, record, claim)
@@ -78,8 +79,9 @@ def supervise(work: Work, inputs: Inputs, record: RunRecord, total: int) -> None
         except Exception as error:
             print(redact(traceback.format_exc()))
             finished = False
-            if not interruption.is_requested:  # Ctrl-C also reaches daemons that are just starting.
+            if explained_cause(error) or not interruption.is_requested:
                 _fail(record, error)
+            display.note("A role was lost while leaving, so the last steps may not have been saved.")
         record.close("finished" if finished else "interrupted")
     if not finished:
         raise KeyboardInterrupt

@@ -123,7 +123,8 @@ class Services:
                 f"start {what}", _start_applications, self.name, self._corpus, self.layout, self.host
             )
             placing = [self.until_placed(role, role.name) for role in self._served.values()]
-            await within(self._recipe.run.timeout_s, f"{what} to start", together([starting, *placing]))
+            started = first_of(starting, together([starting, *placing]))  # A restarted host forgets.
+            await within(self._recipe.run.timeout_s, f"{what} to start", started)
 
 
 def _start_applications(name: str, corpus: str | None, layout: Layout, host: Any) -> None:

@@ -22,7 +22,7 @@ from tests.processes import TITLES, processes_of
 from tests.tiny_folder import save_tiny_model
 from tests.tiny_run import tiny_overrides
 
-ROLES = [*(role for role in TITLES if role != "worker"), "driver"]
+ROLES = [*(role for role in TITLES if role != "worker"), "driver", "node"]
 SETTINGS = [
     *("warm_start.epochs=30", "flow.groups_per_step=2", "expansion.branches=1", "env.max_turns=1"),
     *("loss.entropy=0.001", "learner.lr=1e-4", "run.checkpoint_every=5", "run.timeout_s=240"),
@@ -50,14 +50,15 @@ class Run:
         deadline = time.monotonic() + 600
         while self.summary()["steps"] < step:
             if self.driver.poll() is not None or time.monotonic() > deadline:
-                self.kill("driver", random.Random())
+                self.kill("node", random.Random())
                 sys.exit(f"The run did not reach step {step}.\n{self._log.read_text()[-3000:]}")
             time.sleep(0.05)
 
     def kill(self, role: str, rng: random.Random) -> bool:
         with suppress(psutil.NoSuchProcess):
-            if role == "driver":
-                victims = [self.driver, *self.driver.children(recursive=True)]
+            if role in ("driver", "node"):
+                self.orphans = self.driver.children(recursive=True)
+                victims = [self.driver, *(self.orphans if role == "node" else ())]
             else:
                 victims = rng.sample(found, 1) if (found := processes_of(role)) else []
             for victim in victims:
@@ -65,6 +66,22 @@ class Run:
                     victim.kill()
             return bool(victims)
         return False
+
+    def end_orphans(self) -> int:
+        def alive() -> list[psutil.Process]:
+            found = []
+            for each in self.orphans:
+                with suppress(psutil.NoSuchProcess):
+                    found += [each] if each.is_running() and each.status() != psutil.STATUS_ZOMBIE else []
+            return found
+
+        deadline = time.monotonic() + 10
+        while (left := alive()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        for each in left:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        return len(left)
 
 
 def chaos(run: Run, kills: int, steps: int, seed: int) -> dict:
@@ -82,8 +99,9 @@ def chaos(run: Run, kills: int, steps: int, seed: int) -> dict:
         print(
             f"{number + 1}: killed the {role} at step {run.summary()['steps']}", file=sys.stderr, flush=True
         )
-        if role == "driver":
+        if role in ("driver", "node"):
             run.driver.wait()
+            print(f"{run.end_orphans()} processes outlived it by 10 s", file=sys.stderr)
             run.launch()
     run.reach(steps)
     assert run.driver.wait(300) == 0

@@ -147,3 +147,9 @@ class Folder:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+        with suppress(OSError):  # Some file systems cannot sync a folder.
+            folder = os.open(target.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)

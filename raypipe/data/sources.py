@@ -66,7 +66,8 @@ def files_of(location: str) -> list[str]:
     if not pattern and (table := next((name for name in visible if _TABLE.search(name)), None)):
         raise InputError(
             redact(
-                f"{location} holds data files, such as {table}. Name them with a glob, or its documents with **/*.md."
+                f"{location} holds data files, such as {table}. "
+                "Name them with a glob, or its documents with **/*.md."
             )
         )
     names = [name for name in visible if _is_wanted(name, pattern)]

@@ -1,7 +1,7 @@
 """What may be sampled and what is trained next, so that no token is staler than the bound."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from itertools import takewhile
 from typing import Any
@@ -55,6 +55,7 @@ class Admission:
         self._suspects = Suspects()
         self._gone: set[str] = set()
         self._may_hold_stale = True
+        self._barred: dict[int, str] = {}
 
     def lease(self, now: float, holder: str = "") -> Lease | None:
         if holder in self._gone:  # Its last request can outlive it.
@@ -126,6 +127,14 @@ class Admission:
             reason = f"no result came within flow.lease_s = {self._config.lease_s:g} s"
             self.fail(Lease(entry.ticket, entry.attempt, entry.version), reason)
 
+    def bar(self, tickets: Iterable[int], reason: str) -> None:
+        """They will be dropped, and not trained."""
+        self._barred |= dict.fromkeys(tickets, reason)
+
+    def in_hand(self) -> list[int]:
+        """The batch that has been handed out and is not yet trained."""
+        return self._batch or []
+
     def stop(self) -> None:
         """The work is over once any batch that has been handed out is trained."""
         self._steps = self.version + bool(self._batch)
@@ -195,6 +204,9 @@ class Admission:
         size, ledger = self._config.groups_per_step, self.ledger
         if self.version >= self._steps:
             return []
+        for ticket, reason in self._barred.items():
+            if ledger.state(ticket) is State.READY:
+                self._take_back(ledger.open[ticket], reason, is_dropped=True)
         oldest_allowed = self.version - self._config.max_staleness
         if self.stage and self.stage.awaits(oldest_allowed):
             return None  # The stage may be no staler than the tokens.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from raypipe.flow.ledger import Entry
 
 _CRASHES_TO_SUSPECT = 2
-_STRIKES_TO_DROP = 2
+_STRIKES_TO_DROP = _CRASHES_TO_SUSPECT + 1  # As many as that, it may owe to one that is not yet a suspect.
 
 
 class Suspects:

@@ -18,6 +18,7 @@ from raypipe.errors import InputError
 from raypipe.plugins.episode import Episode, Reply
 from raypipe.plugins.loading import load_plugin
 from raypipe.rewards.base import Score
+from raypipe.secrets import redact
 from raypipe.tree import Node, Tree, tokens_of
 
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ async def _call(method: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _wrong(config: PluginConfig, method: str, result: object, wanted: str) -> InputError:
-    return InputError(f"`{method}` of the plug-in {config.file} returned {result!r:.100}, and not {wanted}.")
+    shown = redact(repr(result))[:100]
+    return InputError(f"`{method}` of the plug-in {config.file} returned {shown}, and not {wanted}.")
 
 
 class PluginTool:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Tensors = Iterable[tuple[str, "Tensor"]]
 
 FORMAT = 1
-_NAME = re.compile(r"step-\d+")
+_NAME = re.compile(r"step-\d{6,}")
 _MANIFEST = "manifest.json"
 _ADVICE = "Move that folder away to use the one before it."
 
@@ -110,19 +110,22 @@ def _name(step: int) -> str:
     return f"step-{step:06d}"
 
 
+def committed_steps(checkpoints: Folder) -> list[int]:
+    names = filter(_NAME.fullmatch, checkpoints.names())
+    return sorted(int(name.split("-")[1]) for name in names if _MANIFEST in (checkpoints / name).names())
+
+
 def list_checkpoints(checkpoints: Folder) -> list[Checkpoint]:
     """The committed ones, oldest first."""
-    folders = (checkpoints / name for name in checkpoints.names() if _NAME.fullmatch(name))
-    found = [open_checkpoint(folder) for folder in folders if _MANIFEST in folder.names()]
-    return sorted(found, key=lambda checkpoint: checkpoint.step)
+    return [open_checkpoint(checkpoints / _name(step)) for step in committed_steps(checkpoints)]
 
 
 def open_checkpoint(folder: Folder) -> Checkpoint:
     try:
         manifest = json.loads(folder.read(_MANIFEST))
-    except (OSError, ValueError):
+    except (FileNotFoundError, ValueError):
         raise InputError(
-            f"The checkpoint {folder.location} is not whole: it lacks a sound {_MANIFEST}."
+            f"The checkpoint {folder.location} is not whole: it lacks a sound {_MANIFEST}. {_ADVICE}"
         ) from None
     check_format(manifest, FORMAT, f"The checkpoint {folder.location}")
     return Checkpoint(folder, manifest["step"], manifest["crc32"])

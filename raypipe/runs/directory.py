@@ -26,6 +26,7 @@ from raypipe.tree import Group
 from raypipe.tree_arrow import from_table, to_table
 
 FORMAT = 1
+_OF_A_STEP = r"(?:step|test|validation)-(\d{6,})\.(?:parquet|jsonl)"
 HISTORY_KEYS = {"test": "eval", "validation": "validation"}  # in summary.json
 
 
@@ -61,6 +62,10 @@ def predictions_file(split: str, step: int) -> str:
 
 def trees_file(step: int) -> str:
     return f"trees/step-{step:06d}.parquet"
+
+
+def bad_batch_file(step: int) -> str:
+    return f"bad_batches/step-{step:06d}.parquet"
 
 
 def from_parquet(content: bytes) -> list[Group]:
@@ -118,7 +123,7 @@ class RunDirectory:
         self.folder.write(trees_file(step), to_parquet(groups))
 
     def write_bad_batch(self, step: int, groups: Sequence[Group]) -> None:
-        self.folder.write(f"bad_batches/step-{step:06d}.parquet", to_parquet(groups))
+        self.folder.write(bad_batch_file(step), to_parquet(groups))
 
     def read_predictions(self, split: str, step: int) -> list[Prediction]:
         lines = self.folder.read(predictions_file(split, step)).splitlines()
@@ -130,5 +135,5 @@ class RunDirectory:
     def discard_after(self, step: int) -> None:
         for folder in (self.folder / name for name in ("trees", "eval", "bad_batches")):
             for name in folder.names():
-                if (found := re.fullmatch(r"[a-z]+-(\d+)\.\w+", name)) and int(found[1]) > step:
+                if (found := re.fullmatch(_OF_A_STEP, name)) and int(found[1]) > step:
                     folder.remove(name)

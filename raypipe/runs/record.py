@@ -10,7 +10,7 @@ from typing import Any
 from raypipe.evaluation.bootstrap import paired_gains
 from raypipe.evaluation.metrics import by_dataset, require_figures, summarize
 from raypipe.evaluation.predictions import Prediction
-from raypipe.runs.checkpoints import Checkpoint, list_checkpoints, remove_checkpoint, remove_uncommitted
+from raypipe.runs.checkpoints import Checkpoint, committed_steps, remove_checkpoint, remove_uncommitted
 from raypipe.runs.directory import FORMAT, HISTORY_KEYS
 from raypipe.runs.guards import ADVICE, new_signs
 from raypipe.runs.inputs import Inputs
@@ -37,10 +37,6 @@ class RunRecord:
         self._started = time.monotonic() - before.get("seconds", 0)
         self._lines: dict[int, dict[str, float]] = earlier.metrics() if earlier else {}
         tracker.start(label_run(inputs.recipe, job, identities), before.get("mlflow", {}).get("run_id"))
-        for step, line in self._lines.items():  # Whatever an outage or a crash kept from it.
-            tracker.log(
-                step, {name: value for name, value in line.items() if name != "step" and value is not None}
-            )
         launches = before.get("launches", 0) + 1
         self.summary: dict[str, Any] = {
             "format": FORMAT,
@@ -70,11 +66,6 @@ class RunRecord:
         summary, last = self.summary, -1 if step is None else step
         if (reached := max(self._lines, default=-1)) > last:
             summary["rollbacks"].append({"from": reached, "to": step, "cause": redact(cause)})
-            spans = (
-                f"{0 if each['to'] is None else each['to'] + 1}-{each['from']}"
-                for each in summary["rollbacks"]
-            )
-            self._tracker.tag("steps_rolled_back", ", ".join(dict.fromkeys(spans)))
         for key in (*HISTORY_KEYS.values(), "warnings"):
             summary[key] = [entry for entry in summary[key] if entry["step"] <= last]
         summary["steps"] = step or 0
@@ -83,6 +74,18 @@ class RunRecord:
         self._write_metrics()
         self._directory.discard_after(last)
         remove_uncommitted(self._directory.checkpoints)
+        self.fill_in()
+
+    def fill_in(self) -> None:
+        """Sends MLflow whatever an outage or a crash kept from it."""
+        for step, line in self._lines.items():
+            known = {name: value for name, value in line.items() if name != "step" and value is not None}
+            self._tracker.log(step, known)
+        for warning in self.summary["warnings"]:
+            self._tag_warning(**warning)
+        if rollbacks := self.summary["rollbacks"]:
+            spans = (f"{0 if each['to'] is None else each['to'] + 1}-{each['from']}" for each in rollbacks)
+            self._tracker.tag("steps_rolled_back", ", ".join(dict.fromkeys(spans)))
 
     def add_step(self, step: int, metrics: Mapping[str, float]) -> list[str]:
         """Returns any new warnings."""
@@ -91,7 +94,7 @@ class RunRecord:
         signs = new_signs([*trained, metrics]) if step else []
         for sign in signs:
             self.summary["warnings"].append({"step": step, "sign": sign})
-            self._tracker.tag(f"warning.{sign}", f"Step {step}: {ADVICE[sign]}")
+            self._tag_warning(step, sign)
         self.log(step, {**metrics, "time/elapsed_s": time.monotonic() - self._started})
         return [ADVICE[sign] for sign in signs]
 
@@ -128,10 +131,11 @@ class RunRecord:
         self.log(step, metric_names("test", report))
 
     def prune_checkpoints(self) -> None:
-        steps = [each.step for each in list_checkpoints(self._directory.checkpoints)]
+        steps = committed_steps(self._directory.checkpoints)
         for step in set(steps) - steps_to_keep(steps, self.summary, self._recipe):
             remove_checkpoint(self._directory.checkpoints, step)
         self.summary["best_checkpoint"] = best_step(steps, self.summary, self._recipe)
+        self.summary["last_checkpoint"] = max(steps, default=None)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._lines.setdefault(step, {"step": step}).update(metrics)
@@ -148,6 +152,9 @@ class RunRecord:
         self._tracker.end(status, self.summary.get("error"))
         with suppress(OSError) if error else nullcontext():
             self._save()
+
+    def _tag_warning(self, step: int, sign: str) -> None:
+        self._tracker.tag(f"warning.{sign}", f"Step {step}: {ADVICE[sign]}")
 
     def _write_metrics(self) -> None:
         self._directory.write_metrics(line for _, line in sorted(self._lines.items()))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from raypipe.errors import InputError
+from raypipe.errors import InputError, RunError
 from raypipe.learning.schedule import learning_rate
 from raypipe.runs.layout import lay_out, this_machine
 from raypipe.runs.restoring import start_learner
@@ -15,8 +15,9 @@ from raypipe.runs.stored import StoredRun
 
 def replay_step(run: StoredRun, step: int) -> dict[str, Any]:
     """From the last checkpoint before it, through the recorded batches between. Nothing is written."""
-    if not 1 <= step <= run.summary["steps"]:
+    if not 1 <= step <= run.summary["steps"] + 1:
         raise InputError(f"{run.shown} has trained {run.summary['steps']} steps, so it has no step {step}.")
+    groups = run.groups(step)
     recipe = lay_out(run.recipe, this_machine(), can_grow=True).recipe
     before = [each for each in run.checkpoints() if each.step < step]
     start = Start(before[-1]) if before else Start()
@@ -39,8 +40,13 @@ def replay_step(run: StoredRun, step: int) -> dict[str, Any]:
     for earlier in range(before[-1].step + 1 if before else 1, step):
         learner.step(run.groups(earlier), rate(earlier))
     state = [(name, value.to("cpu", copy=True)) for name, value in learner.optimizer.state()]
-    groups = run.groups(step)
-    alone = [learner.step([group], lr=0.0) for group in groups]
+    alone = []
+    for group in groups:
+        try:
+            alone.append(learner.step([group], lr=0.0))
+        except Exception as error:
+            name = f"problem {group.problem_id} of {group.dataset}"
+            raise RunError(f"The learner raises on {name}: {type(error).__name__}: {error}") from error
     learner.optimizer.load_state(state)
     rows = [
         {"group": group.id, "dataset": group.dataset, "problem_id": group.problem_id}

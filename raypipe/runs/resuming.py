@@ -58,6 +58,11 @@ def check_same_run(earlier: StoredRun, inputs: Inputs) -> None:
         if not _is_harmless(key) or (key == "eval.every" and Stage.of(earlier.recipe) != Stage.of(recipe))
     ]
     checkpoints = earlier.checkpoints()
+    if (last := earlier.summary.get("last_checkpoint")) and not checkpoints:
+        raise InputError(
+            f"{earlier.shown} had a checkpoint of step {last}, and now has none. To start it again would "
+            "erase its records. Put the checkpoint back, or choose a new run.dir."
+        )
     if not differences:
         old, new = earlier.summary["inputs"], inputs.identities()
         changed = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))

@@ -25,6 +25,7 @@ def steps_to_keep(steps: Sequence[int], summary: dict[str, Any], recipe: Recipe)
         kept += [step for step in steps if step > last and "validation" in recipe.eval.due(step)]
     if has_own_reference(recipe):
         kept.append(0)
-    if summary["warnings"]:  # So that the first trouble can be replayed, or forked from.
-        kept.append(max((step for step in steps if step < summary["warnings"][0]["step"]), default=None))
+    onsets = {warning["sign"]: warning["step"] for warning in reversed(summary["warnings"])}
+    for onset in onsets.values():  # So that each kind of trouble can be replayed, or forked from.
+        kept.append(max((step for step in steps if step < onset), default=None))
     return {step for step in steps if step in kept}

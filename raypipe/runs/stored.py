@@ -15,7 +15,14 @@ from raypipe.evaluation.predictions import Prediction
 from raypipe.evaluation.reading import read_predictions
 from raypipe.formats import check_format
 from raypipe.runs.checkpoints import Checkpoint, list_checkpoints, open_checkpoint
-from raypipe.runs.directory import FORMAT, HISTORY_KEYS, from_parquet, predictions_file, trees_file
+from raypipe.runs.directory import (
+    FORMAT,
+    HISTORY_KEYS,
+    bad_batch_file,
+    from_parquet,
+    predictions_file,
+    trees_file,
+)
 from raypipe.secrets import redact
 from raypipe.storage import Folder
 from raypipe.tree import Group
@@ -66,7 +73,10 @@ class StoredRun:
         return list_checkpoints(self.folder / "checkpoints")
 
     def groups(self, step: int) -> list[Group]:
-        return self._read(trees_file(step), from_parquet)
+        """Of a step that was trained, or of the next, if the learner raised on it."""
+        if step <= self.summary["steps"]:
+            return self._read(trees_file(step), from_parquet)
+        return self._read(bad_batch_file(step), from_parquet)
 
     def _mapping(self, name: str, parse: Callable[[bytes], Any]) -> dict[str, Any]:
         if not isinstance(content := self._read(name, parse), dict):

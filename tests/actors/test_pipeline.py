@@ -27,7 +27,9 @@ from raypipe.errors import RunError
 from raypipe.retrieval.index import open_index
 from raypipe.runs.checkpoints import list_checkpoints
 from raypipe.runs.claim import Claim
-from raypipe.runs.directory import to_parquet
+from raypipe.runs.directory import RunDirectory, to_parquet
+from raypipe.runs.replay import replay_step
+from raypipe.runs.stored import StoredRun
 from raypipe.storage import Folder
 from raypipe.text import Codec
 from raypipe.tree import tokens_of
@@ -223,6 +225,11 @@ def test_a_step_of_two_ranks_is_replayed_on_one_with_no_ray(run, one_rank, tmp_p
     assert (result["nonfinite"], [each["nonfinite"] for each in result["groups"]]) == (1, [1, 0, 0, 0])
     assert result["groups"][0]["group"] == groups[2].id
 
+    bad[1].kept_leaves()[0].advantage, bad[1].kept_leaves()[0].action_ids[0] = 1.0, 10**6
+    RunDirectory(str(copy)).write_bad_batch(7, bad[:2])
+    with pytest.raises(RunError, match=f"raises on problem {bad[1].problem_id} of {bad[1].dataset}"):
+        replay_step(StoredRun(str(copy)), 7)
+
 
 def test_a_changed_recipe_is_refused_with_the_difference_and_a_finished_run_is_left_as_it_is(run, tmp_path):
     copy = shutil.copytree(run.dir, tmp_path / "run")
@@ -235,3 +242,5 @@ def test_a_changed_recipe_is_refused_with_the_difference_and_a_finished_run_is_l
     summary = result_of(*again, "generator.workers=1")
     assert [summary[key] for key in ("status", "eval")] == ["finished", run.summary["eval"]]
     audit(copy)
+    shutil.rmtree(copy / "checkpoints")
+    assert "would erase its records" in refusal_of(*again, "run.steps=99")

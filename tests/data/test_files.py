@@ -93,7 +93,7 @@ def test_numbers_stay_as_written(tmp_path):
         (b"question,answer\n\nWhere, then?,a", "line 3: it has more cells"),
         (b'question,answer\n"q,a\nr,b', "line 2: a quotation mark"),
         (b"question,answer,Answer\nq,a,b", "two columns are called answer"),
-        (b"question,answer\nq,[]", "line 2: its list of answers is empty"),
+        (b"question,answer\nq,[]", "line 2: `golden_answers`.* is missing or empty"),
         (b"PK\x03\x04", "Save it as CSV"),
         (tar(a=LINES.encode() * 99)[:2000], "damaged gzip or tar"),
         ('{"question": "é", "answer": "a"}'.encode("cp1252"), "Save it as UTF-8"),

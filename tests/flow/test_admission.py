@@ -178,3 +178,20 @@ def test_problems_that_were_lost_twice_with_their_node_are_soon_back_at_full_spe
     while leases := lease_all(flow):
         rounds.append(len(finish(flow, leases)))
     assert (rounds, flow.ledger.dropped) == ([1, 2, 8, 116], {})
+
+
+def test_a_suspect_is_not_blamed_for_the_deaths_that_make_another_one():
+    flow = admission(2, staleness=0)
+    for node in "abcd":
+        for _ in range(1 if node in "ab" else 2):
+            flow.lease(0, node)
+        flow.release(node)
+    assert flow.ledger.dropped == {}
+
+
+def test_barred_problems_are_dropped_and_others_take_their_place():
+    flow = admission(2, staleness=0)
+    flow.bar([1], "a reason")
+    while not flow.batch():
+        finish(flow, lease_all(flow))
+    assert (flow.batch(), flow.ledger.dropped) == ([0, 2], {1: "a reason"})

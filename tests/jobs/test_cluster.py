@@ -4,9 +4,11 @@ import json
 import re
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from mlflow import MlflowClient
 from prometheus_client.parser import text_string_to_metric_families
@@ -15,8 +17,10 @@ from raypipe.config.recipe import WorldConfig
 from raypipe.data.files import write_dataset
 from raypipe.data.world import generate_world
 from raypipe.storage import Folder
+from tests.audit import audit
 from tests.jobs.autoscaled import Cluster
 from tests.jobs.faults import plant
+from tests.processes import processes_of
 from tests.tiny_run import tiny_overrides
 from tests.waiting import eventually
 
@@ -217,13 +221,22 @@ def test_what_cannot_be_placed_fails_by_the_deadline_with_the_role_and_the_resou
     eventually(lambda: not our_actors(cluster), "its actors to go")
 
 
-def test_a_stopped_job_is_marked_and_frees_all_that_it_started(cluster, submit):
+def test_a_job_outlives_a_node_and_when_stopped_saves_and_frees_all_that_it_started(cluster, submit):
     job = submit("stopped", "run.steps=9999")
     job.wait_for(job.steps, "its first step")
+    for generator in processes_of("generator"):
+        raylet = generator.parent()
+        for process in (raylet, *raylet.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    job.wait_for(lambda: "Its problems are reissued" in job.output(), "the loss to be noticed")
+    lost_at = len(job.steps())
+    job.wait_for(lambda: len(job.steps()) > lost_at + 3, "steps from another node")
     assert cluster.ray_job("stop", "stopped", cwd=cluster.folder, log="stop.log").wait(200) == 0
     job.process.wait(100)
     tracked = MlflowClient(cluster.mlflow).get_run(job.summary()["mlflow"]["run_id"])
     assert (job.summary()["status"], tracked.info.status) == ("interrupted", "KILLED")
+    assert (audit(job.dir)["dropped"], job.summary()["rollbacks"]) == (0, [])
     eventually(lambda: not our_actors(cluster) and cluster.generator_nodes() == 0, "the nodes to go")
     eventually(lambda: not cluster.listed("placement_groups", "CREATED"), "the learner's place to be freed")
 

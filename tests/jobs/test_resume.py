@@ -112,7 +112,7 @@ def story(model_folder, tmp_path_factory):
         (folder / "hold 08").unlink()
 
         seen.stopped = held_at(11)
-        os.killpg(seen.stopped.process.pid, signal.SIGINT)
+        os.killpg(seen.stopped.process.pid, signal.SIGTERM)
         next(line for line in seen.stopped.process.stderr if "Saving a checkpoint" in line)
         (folder / "hold 11").unlink()
         seen.stopped_end, seen.saved_when_stopped = seen.stopped.end(), saved()
@@ -133,7 +133,7 @@ def test_a_death_in_a_save_and_then_a_full_disk_leave_the_last_good_checkpoint(s
     assert "The disk is full" in story.full.stderr
 
 
-def test_a_second_process_is_refused_and_ctrl_c_saves_and_leaves(story):
+def test_a_second_process_is_refused_and_sigterm_saves_and_leaves(story):
     assert "is in use by process" in story.second
     assert (story.stopped_end, story.saved_when_stopped) == ((130, "interrupted", "KILLED"), [0, 11])
     assert "Traceback" not in story.stopped.stderr
@@ -162,3 +162,30 @@ def test_training_outlasts_mlflow_and_the_same_command_fills_it_in_with_no_step_
     assert sorted(each.step for each in client.get_metric_history(run.info.run_id, "test/em")) == list(
         range(0, 15, 2)
     )
+
+
+KILLER = """
+import os
+step = module.Learner.step
+def deadly(self, groups, lr):
+    return os.kill(os.getpid(), 9) if any(group.id == 1 for group in groups) else step(self, groups, lr)
+module.Learner.step = deadly
+"""
+HUNG = """
+import asyncio
+score = module.score_group
+module.score_group = lambda *given: asyncio.sleep(999) if given[-1].id == 2 else score(*given)
+"""
+
+
+def test_a_batch_that_kills_the_learner_and_a_reward_that_hangs_are_set_aside(model_folder, tmp_path):
+    plant(tmp_path, {"raypipe.learning.learner": KILLER, "raypipe.rewards.base": HUNG})
+    settings = ["warm_start=null", "eval.splits=[]", "env.max_action_tokens=4", "run.steps=2"]
+    settings += ["flow={groups_per_step: 1, max_staleness: 0, lease_s: 10, attempts: 1}"]
+    run = LocalRun(model_folder, tmp_path, *settings, PYTHONPATH=str(tmp_path))
+    assert run.end() == (0, "finished", "FINISHED"), run.stderr
+    assert {row["group"]: row["reason"] for row in lines(run.dir / "dropped.jsonl")} == {
+        1: "the learner died each time that it had the batch",
+        2: "no result came within flow.lease_s = 10 s",
+    }
+    assert audit(run.dir) == {"trained": 2, "dropped": 2, "open": 0}

@@ -100,6 +100,6 @@ def test_the_last_the_best_the_unevaluated_the_reference_and_the_one_before_trou
     summary = {
         "inputs": {"validation": "hash"},
         "validation": [{"step": step, "f1": score} for step, score in scores.items()],
-        "warnings": [{"step": 40}, {"step": 55}],
+        "warnings": [{"step": 40, "sign": "kl"}, {"step": 45, "sign": "kl"}, {"step": 55, "sign": "flat"}],
     }
-    assert steps_to_keep(range(0, 81, 10), summary, recipe) == {0, 20, 30, 60, 80}
+    assert steps_to_keep(range(0, 81, 10), summary, recipe) == {0, 20, 30, 50, 60, 80}
