@@ -24,7 +24,7 @@ pytestmark = pytest.mark.slow
 SETTINGS = [
     *("run.deterministic=true", "flow.max_staleness=0", "flow.groups_per_step=2", "run.steps=14"),
     *("run.checkpoint_every=3", "run.keep_checkpoints=1", "eval.every=2", "eval.limit=2"),
-    *("warm_start.epochs=2", "env.max_action_tokens=6", "loss.kl=0.01", "loss.entropy=0.1"),
+    *("warm_start.epochs=2", "expansion.branches=1", "loss.kl=0.01", "loss.entropy=0.1"),
 ]
 # The learner dies in its first save of step 6, finds the disk full in its second, and waits where told to.
 FAULTS = """
