@@ -30,14 +30,18 @@ def threads_here(role: Role) -> int:
 
 
 def keep_freed_memory(layout: Layout) -> dict[str, dict[str, str]]:
+    """Only for a local run: another node may keep its jemalloc elsewhere."""
+    is_wanted = layout.recipe.model.device == "cpu" and layout.is_local
+    return {"env_vars": allocator()} if is_wanted and allocator() else {}
+
+
+def allocator() -> dict[str, str]:
     """glibc gives each large tensor's pages back and faults them in again, which can double a CPU step.
 
-    Ray ships jemalloc, which can be told to hold on to them for a while. Another node may keep it elsewhere.
+    Ray ships jemalloc, which can be told to hold on to them for a while.
     """
-    if layout.recipe.model.device == "cuda" or not layout.is_local or not _JEMALLOC.is_file():
-        return {}
     settings = "narenas:1,oversize_threshold:0,dirty_decay_ms:600000"
-    return {"env_vars": {"LD_PRELOAD": str(_JEMALLOC), "MALLOC_CONF": settings}}
+    return {"LD_PRELOAD": str(_JEMALLOC), "MALLOC_CONF": settings} if _JEMALLOC.is_file() else {}
 
 
 def unplaced(role: Role, seconds: float) -> RunError:

@@ -1,0 +1,56 @@
+"""transformers' `generate` behind our engines' interface, so that it plays the very same episodes."""
+
+import asyncio
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, StoppingCriteriaList
+
+from raypipe.engines.base import Completion, Request
+from raypipe.text import Codec
+
+_TICKS = 20  # of the event loop, by which every episode has made its next request
+
+
+class GenerateEngine:
+    """A turn of all the episodes is one left-padded batch. It is spared the log-probabilities."""
+
+    version = 0
+
+    def __init__(self, model: PreTrainedModel, codec: Codec) -> None:
+        self._model, self._codec = model, codec
+        self._waiting: list[tuple[Request, asyncio.Future[Completion]]] = []
+
+    async def generate(self, request: Request) -> Completion:
+        result = asyncio.get_running_loop().create_future()
+        self._waiting.append((request, result))
+        if len(self._waiting) == 1:
+            for _ in range(_TICKS):
+                await asyncio.sleep(0)
+            batch, self._waiting = self._waiting, []
+            for (_, future), completion in zip(batch, self._complete([each for each, _ in batch]), strict=True):
+                future.set_result(completion)
+        return await result
+
+    @torch.no_grad()
+    def _complete(self, requests: list[Request]) -> list[Completion]:
+        completions, device = [Completion() for _ in requests], self._model.device
+
+        def have_ended(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            for request, completion, token in zip(requests, completions, ids[:, -1].tolist(), strict=True):
+                if not completion.finish_reason:
+                    completion.append(token, 0.0, self.version, request, self._codec)
+            return torch.tensor([bool(each.finish_reason) for each in completions], device=device)
+
+        prompts = {"input_ids": [request.prompt_ids for request in requests]}
+        self._model.generate(
+            **self._codec.tokenizer.pad(prompts, padding_side="left", return_tensors="pt").to(device),
+            max_new_tokens=max(request.max_tokens for request in requests),
+            stopping_criteria=StoppingCriteriaList([have_ended]),
+            do_sample=True,
+            temperature=requests[0].temperature,
+            top_k=0,
+            top_p=1.0,
+            use_cache=True,
+        )
+        return completions

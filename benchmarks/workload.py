@@ -1,0 +1,116 @@
+"""The quickstart's task in one process, from one warm start that every side shares."""
+
+import asyncio
+import random
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+import torch
+import torch.distributed as dist
+from sides import device
+from transformers import PreTrainedModel
+
+from raypipe.agent import Agent, together
+from raypipe.config.loading import load_recipe
+from raypipe.data.files import write_dataset
+from raypipe.data.problem import Passage, Problem
+from raypipe.data.splits import load_splits
+from raypipe.data.world import generate_world
+from raypipe.engines.base import Engine
+from raypipe.engines.torch_engine import TorchEngine
+from raypipe.envs.demonstrations import derive
+from raypipe.evaluation.predictions import predict
+from raypipe.expansion.base import Expansion
+from raypipe.learning.advantages import assign_advantages
+from raypipe.learning.learner import Learner
+from raypipe.method import Scorers, make_env, make_reward
+from raypipe.models import load_model
+from raypipe.retrieval.index import open_index
+from raypipe.rewards.base import score_group
+from raypipe.storage import Folder, home
+from raypipe.text import Codec
+from raypipe.tree import Group
+
+PATHS = 6  # of each problem
+
+
+@dataclass(frozen=True)
+class Timed:
+    seconds: float
+    groups: list[Group]
+
+
+class Workload:
+    def __init__(self) -> None:
+        self.folder = home() / "benchmarks"
+        recipe = self.recipe = load_recipe("quickstart", [f"model.device={device()}"])
+        self.codec, self.splits = Codec(recipe.model.name), load_splits(recipe.data, is_code=False)
+        write_dataset(generate_world(recipe.data.world), Folder(str(self.folder / "world")))
+        self._index = open_index(str(self.folder / "world/corpus.jsonl"), recipe.index, home() / "indexes")
+        self.env = make_env(recipe.env, self.codec, self._search)
+        self.reward = make_reward(recipe.reward, Scorers(), recipe.model.name)
+        self.warm = self.folder / "warm"
+        if not self.warm.exists():
+            self._warm_start()
+        self.model_config = recipe.model.model_copy(update={"name": str(self.warm)})
+
+    def search(self, query: str) -> list[Passage]:
+        return [hit.passage for hit in self._index.search([query], self.recipe.index.top_k)[0]]
+
+    def model(self) -> PreTrainedModel:
+        return load_model(self.model_config).to(device())
+
+    def engine(self, model: PreTrainedModel | None = None) -> TorchEngine:
+        return TorchEngine(model or self.model(), self.codec, self.recipe.generator)
+
+    def learner(self, model: PreTrainedModel, **changes: object) -> Learner:
+        if not dist.is_initialized():
+            backend = "nccl" if device() == "cuda" else "gloo"
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        config, temperature = self.recipe.learner.model_copy(update=changes), self.recipe.generator.temperature
+        return Learner(model, config, self.recipe.loss, temperature, device=device())
+
+    def problems(self, batch: int, size: int | None = None) -> list[Problem]:
+        return random.Random(batch).sample(self.splits["train"], size or self.recipe.flow.groups_per_step)
+
+    async def grow(self, engine: Engine, expansion: Expansion, problems: Sequence[Problem]) -> Timed:
+        """Scored, and with their advantages."""
+        agent, started = Agent(engine, self.env, self.recipe.generator.temperature), time.monotonic()
+        grown = await together(expansion.grow(agent, each, seed) for seed, each in enumerate(problems))
+        seconds, groups = time.monotonic() - started, []
+        for problem, trees in zip(problems, grown, strict=True):
+            groups.append(group := Group(len(groups), problem.dataset, problem.id, 0, trees))
+            await score_group(self.reward, problem, group)
+            assign_advantages(group, self.recipe.advantage)
+        return Timed(seconds, groups)
+
+    def exact_match(self, weights: dict[str, torch.Tensor], questions: int | None = None) -> float:
+        """On the held-out questions. Every side's weights are judged by this same engine."""
+        model = self.model()
+        assert not model.load_state_dict(weights, strict=False).unexpected_keys
+        agent = Agent(self.engine(model), self.env, 0)
+        asked = together(predict(agent, each) for each in self.splits["test"][:questions])
+        return fmean(each.em for each in asyncio.run(asked))
+
+    def overrides(self, folder: Path) -> list[str]:
+        """For `raypipe train`, from the same warm start and with no evaluation."""
+        settings = [f"model.name={self.warm}", "warm_start=null", "eval.splits=[]", f"run.dir={folder}/run"]
+        return [*settings, f"tracking.uri=sqlite:///{self.folder}/mlflow.db"]
+
+    async def _search(self, query: str) -> list[Passage]:
+        return self.search(query)
+
+    def _warm_start(self) -> None:
+        config, model = self.recipe.warm_start, load_model(self.recipe.model)
+        episodes, learner = asyncio.run(derive(self.env, self.splits["train"], config, 0)), self.learner(model)
+        list(learner.warm_start(episodes, config, 0))
+        weights = {name: value.clone() for name, value in learner.weights()}
+        model = load_model(self.recipe.model)
+        model.load_state_dict(weights, strict=False)
+        model.save_pretrained(unfinished := self.folder / "unfinished")
+        self.codec.tokenizer.save_pretrained(unfinished)
+        shutil.move(unfinished, self.warm)
