@@ -9,10 +9,10 @@ from actors.events import GeneratorLinks
 from actors.failures import is_death
 from actors.health import ask
 from actors.metrics import Activity
-from actors.placement import threads_here
+from actors.placement import share_of_cores, threads_here
 from actors.queue import Work
 from actors.tools import grade_through, search_through
-from actors.waiting import within
+from actors.waiting import Changes, within
 from raypipe.agent import Agent, together
 from raypipe.config.recipe import WarmStartConfig
 from raypipe.data.problem import Problem
@@ -30,7 +30,7 @@ from raypipe.seeds import derive_seed
 from raypipe.tree import Group, Node
 from raypipe.tree_arrow import to_table
 
-_POLL_S = 0.5
+_POLL_S = 20.0
 
 
 class Generator:
@@ -38,11 +38,15 @@ class Generator:
         """Quick, so that the driver can tell a generator that has no node from one that is loading."""
         recipe = layout.recipe
         self._name, self._layout, self._tools = name, layout, links.tools
+        self._run = links.run
         self._seed, self._timeout_s = recipe.run.seed, recipe.run.timeout_s
         self._config, self._lease_s = recipe.generator, recipe.flow.lease_s
         self._queue, self._store, self._judges = links.queue, links.store, itertools.cycle(links.judges)
         self._activity = Activity(links.run, name)
+        self._poll_s = min(_POLL_S, self._timeout_s / 2)
         self._has_worked = False
+        self._changes = Changes()
+        self._failure: BaseException | None = None
         self._growing: set[asyncio.Task[None]] = set()
         self._turn = asyncio.Lock()  # Held to take work or change weights, and through a whole evaluation.
 
@@ -64,6 +68,7 @@ class Generator:
             recipe.env.max_context_tokens,
             self._store is None,
             recipe.run.deterministic,
+            share_of_cores(self._layout, self._run, self._name),
         )
         through = grade_through if recipe.is_code else search_through
         self._env = make_env(recipe.env, codec, through(self._tools, self._timeout_s))
@@ -94,7 +99,7 @@ class Generator:
         """Works until it is killed, and raises if anything but an outage goes wrong."""
         self._expansion = make_expansion(self._layout.recipe.expansion)
         try:
-            await together([self._follow_weights(), self._take_work()])
+            await together([self._follow_weights(), self._take_work(), self._raise_any_failure()])
         except EngineFailure as error:
             if self._has_worked:  # Or a new one would fail the same way.
                 raise Lost(f"The engine of {self._name} failed ({error})") from error
@@ -126,12 +131,8 @@ class Generator:
 
     async def _follow_weights(self) -> None:
         while True:
-            if (
-                await self._ask(
-                    "the weight store", self._store.newer_than.remote(self._engine.version, _POLL_S)
-                )
-                is not None
-            ):
+            asked = self._store.newer_than.remote(self._engine.version, self._poll_s)
+            if await self._ask("the weight store", asked) is not None:
                 async with self._turn:
                     await self._load()
 
@@ -143,28 +144,42 @@ class Generator:
             self._activity("loading weights", version)
             update = self._engine.update_weights(version, fetch(buckets, self._timeout_s), probe)
             await self._ask(f"the engine to load weights {version}", update)
-            self._activity("sampling" if self._growing else "waiting for work")
+            self._changes.announce()
+            self._say_whether_sampling()
 
     async def _take_work(self) -> None:
+        await self._changes.until(lambda: self._engine.version != NO_WEIGHTS or None, seconds=None)
         while True:
-            for task in [task for task in self._growing if task.done()]:
-                self._growing.remove(task)
-                task.result()
-            room = self._config.max_groups - len(self._growing)
-            if self._engine.version == NO_WEIGHTS:
-                await asyncio.sleep(_POLL_S)
-            elif room == 0:
-                await asyncio.wait(self._growing, return_when=asyncio.FIRST_COMPLETED)
-            else:
+            await self._changes.until(lambda: self._room() or None, seconds=None)
+            if await self._ask("the queue", self._queue.has_work.remote(self._name, self._poll_s)):
                 async with self._turn:
-                    asked = self._queue.lease.remote(self._name, len(self._growing), room, _POLL_S)
-                    await self._start(await self._ask("the queue", asked))
+                    leased = await self._ask("the queue", self._queue.lease.remote(self._name, self._room()))
+                    await self._start(leased)
+
+    def _room(self) -> int:
+        return self._config.max_groups - len(self._growing)
 
     async def _start(self, leased: list[Work]) -> None:
         if any(work.lease.min_version > self._engine.version for work in leased):
             await self._load()
-        self._growing.update(asyncio.create_task(self._grow(work)) for work in leased)
+        for work in leased:
+            self._growing.add(task := asyncio.create_task(self._grow(work)))
+            task.add_done_callback(self._grown)
+        self._say_whether_sampling()
+
+    def _grown(self, task: asyncio.Task[None]) -> None:
+        self._growing.remove(task)
+        self._failure = self._failure or (None if task.cancelled() else task.exception())
+        self._changes.announce()
+        if not self._turn.locked():
+            self._say_whether_sampling()
+
+    def _say_whether_sampling(self) -> None:
         self._activity("sampling" if self._growing else "waiting for work")
+
+    async def _raise_any_failure(self) -> None:
+        if failure := await self._changes.until(lambda: self._failure, seconds=None):
+            raise failure
 
     async def _grow(self, work: Work) -> None:
         problem, lease = work.problem, work.lease

@@ -3,16 +3,18 @@
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 from statistics import fmean
 from typing import Any
 
+import pyarrow as pa
 import ray
 import torch
 import torch.distributed as dist
 
 from actors.events import Event, Finished, LearnerLinks, Pinned, Saved, Status, Stepped
 from actors.metrics import Activity
-from actors.placement import threads_here
+from actors.placement import share_of_cores, threads_here
 from actors.queue import Batch
 from actors.waiting import get_within
 from actors.weight_transfer import publish, read
@@ -47,7 +49,9 @@ class LearnerWorker:
         self._activity = Activity(links.run, f"learner-{dist.get_rank()}")
         self._activity("loading the model")
         self._probe_ids = Codec(recipe.model.name).encode(PROBE_TEXT)[: recipe.env.max_context_tokens - 1]
-        self._learner = start_learner(recipe, links.start)
+        cores = share_of_cores(layout, links.run, f"learner-{dist.get_rank()}")
+        self._computing = cores.held if cores else nullcontext
+        self._learner = start_learner(recipe, links.start, cores)
         self._saved_step: int | None = None
 
     def run(self) -> None:
@@ -89,7 +93,8 @@ class LearnerWorker:
         self._activity("warming up")
         episodes = self._get("the demonstrations", self._links.queue.demonstrations.remote())
         self._tell(Status(f"Warm start on {len(episodes)} demonstrations"))
-        losses = list(self._learner.warm_start(episodes, self._recipe.warm_start, self._recipe.run.seed))
+        with self._computing():
+            losses = list(self._learner.warm_start(episodes, self._recipe.warm_start, self._recipe.run.seed))
         return {
             "warm_start/demonstrations": len(episodes),
             "warm_start/first_loss": losses[0],
@@ -113,7 +118,8 @@ class LearnerWorker:
             assign_advantages(group, self._recipe.advantage)
         lr = learning_rate(self._recipe.learner, step, self._recipe.run.steps)
         try:
-            figures = self._learner.step(groups, lr) | {"lr": lr}
+            with self._computing():
+                figures = self._learner.step(groups, lr) | {"lr": lr}
         except Exception:
             self._directory.write_bad_batch(step, groups)
             raise
@@ -151,7 +157,7 @@ class LearnerWorker:
         return batch
 
     def _groups(self, tables: list[ray.ObjectRef]) -> list[Group]:
-        return [group for table in self._get("queued groups", tables) for group in from_table(table)]
+        return from_table(pa.concat_tables(self._get("queued groups", tables))) if tables else []
 
     def _publish(self, version: int) -> None:
         self._activity("publishing weights", version)

@@ -12,7 +12,7 @@ from actors.judge import Judge
 from actors.queue import Queue
 from actors.roles import Roles
 from actors.trainer import Trainer, fit, trainer_options
-from actors.waiting import first_of, within
+from actors.waiting import MOST_CALLS, first_of, within
 from actors.weights import WeightStore
 from raypipe.agent import together
 from raypipe.errors import RunError
@@ -50,9 +50,16 @@ class Pipeline:
         # The slowest to start is first.
         trainer = roles.start("learner", Trainer, max_concurrency=2, **trainer_options(layout))
         queue = self._queue = roles.start(
-            "queue", Queue, services.name, self._inputs.train, recipe, self._start.checkpoint, barred
+            "queue",
+            Queue,
+            services.name,
+            self._inputs.train,
+            recipe,
+            self._start.checkpoint,
+            barred,
+            max_concurrency=MOST_CALLS,
         )
-        store = self._store = roles.start("weights", WeightStore)
+        store = self._store = roles.start("weights", WeightStore, max_concurrency=MOST_CALLS)
         scoring = (recipe.reward, services.scorers, recipe.model.name, queue)
         judges = [
             roles.start(f"judge-{n}", Judge, *scoring, restarts=True) for n in range(recipe.judges.workers)

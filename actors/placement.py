@@ -1,13 +1,16 @@
 """Putting the roles on the cluster's nodes."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raypipe.errors import RunError
 from raypipe.runs.layout import Layout, Role
+
+if TYPE_CHECKING:
+    from raypipe.cores import CoreShare
 
 _JEMALLOC = Path(ray.__file__).parent / "core" / "libjemalloc.so"
 
@@ -23,10 +26,22 @@ def actor_options(role: Role) -> dict[str, Any]:
 
 
 def threads_here(role: Role) -> int:
+    return role.threads(_cores_here())
+
+
+def share_of_cores(layout: Layout, run: str, name: str) -> "CoreShare | None":
+    """For the torch engine and the learner. The number of threads affects rounding, and vLLM's is fixed."""
+    from raypipe.cores import CoreShare
+
+    recipe, context = layout.recipe, ray.get_runtime_context()
+    if recipe.model.device != "cpu" or recipe.run.deterministic or recipe.generator.engine != "torch":
+        return None
+    return CoreShare(Path(context.get_temp_dir(), context.get_session_name(), run), name, int(_cores_here()))
+
+
+def _cores_here() -> float:
     here = ray.get_runtime_context().get_node_id()
-    return role.threads(
-        next(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["NodeID"] == here)
-    )
+    return next(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["NodeID"] == here)
 
 
 def keep_freed_memory(layout: Layout) -> dict[str, dict[str, str]]:

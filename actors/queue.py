@@ -24,6 +24,8 @@ from raypipe.runs.directory import from_parquet
 from raypipe.tree import Node
 from raypipe.tree_arrow import to_table
 
+_OTHERS_TURN_S = 0.5
+
 
 @dataclass(frozen=True)
 class Work:
@@ -60,6 +62,7 @@ class Queue:
         self._admission.bar(barred, "the learner died each time that it had the batch")
         self._groups: dict[int, Queued] = {}
         self._changes, self._shares, self._metrics = Changes(), FairShare(), Metrics(run)
+        self._offers = Changes()  # Apart, so that the generators sleep through all other changes.
         self._demonstrations: list[list[Node]] | None = None
         self._held_back_s = 0.0
         self._held_back_since: float | None = None
@@ -76,21 +79,18 @@ class Queue:
         """Waits for them: the learner may be up before any generator."""
         return await self._changes.until(lambda: self._demonstrations, seconds=None)
 
-    async def lease(self, generator: str, held: int, most: int, seconds: float) -> list[Work]:
-        """For a generator that is growing `held` groups, and has room for `most` more."""
+    async def has_work(self, generator: str, seconds: float) -> bool:
+        """Waits for it. It is not taken here, since by then the generator may be evaluating."""
+        self._shares.asks(generator, until=time.monotonic() + seconds)
+        await self._offers.until(lambda: self._admission.available() or None, seconds)
+        self._shares.asks(generator, until=time.monotonic())
+        return bool(await self._offers.until(lambda: self._allowance(generator) or None, _OTHERS_TURN_S))
 
-        def take() -> list[Work] | None:
-            now, work, available = time.monotonic(), [], self._admission.available()
-            for _ in range(available and min(most, self._shares.allowance(generator, available, now))):
-                if lease := self._admission.lease(now, generator):
-                    work.append(Work(lease, *self._order[lease.ticket]))
-            return work or None
-
-        self._shares.asks(generator, held, time.monotonic())
-        if work := await self._changes.until(take, seconds):
-            self._shares.asks(generator, held + len(work), time.monotonic())
-            self._changed()
-        return work or []
+    async def lease(self, generator: str, most: int) -> list[Work]:
+        now = time.monotonic()
+        leases = [self._admission.lease(now, generator) for _ in range(min(most, self._allowance(generator)))]
+        self._changed(offers_more=False)
+        return [Work(lease, *self._order[lease.ticket]) for lease in leases if lease]
 
     async def submit(self, lease: Lease, table: pa.Table, result: Result, seconds: dict[str, float]) -> None:
         if self._admission.complete(lease, result):
@@ -199,7 +199,12 @@ class Queue:
             seconds = dict.fromkeys(("generation", "tools", "judging"), 0.0)
             self._groups[group.id] = Queued(ray.put(to_table([group])), seconds)
 
-    def _changed(self) -> None:
+    def _allowance(self, generator: str) -> int:
+        ledger, available = self._admission.ledger, self._admission.available()
+        leased = len(ledger.having(State.LEASED))
+        return self._shares.allowance(ledger.held[generator], available, leased, time.monotonic())
+
+    def _changed(self, offers_more: bool = True) -> None:
         now = time.monotonic()
         states = {state: len(self._admission.ledger.having(state)) for state in State}
         if self._held_back_since is not None:
@@ -208,3 +213,5 @@ class Queue:
         for state in (State.PENDING, State.LEASED, State.READY):
             self._metrics.set("queue_groups", states[state], state=state.value)
         self._changes.announce()
+        if offers_more and self._admission.available():
+            self._offers.announce()

@@ -11,6 +11,8 @@ from raypipe.errors import RunError
 
 T = TypeVar("T")
 
+MOST_CALLS = 20_000  # at once, for an actor at which every generator has a call waiting
+
 
 def _late(what: str, seconds: float) -> RunError:
     return RunError(f"Waited {seconds:g} s for {what}. If it needs longer, raise run.timeout_s.")

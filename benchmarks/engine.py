@@ -22,7 +22,9 @@ if __name__ == "__main__":
 
     work, loop = Workload(), asyncio.new_event_loop()
     recipe, size = work.recipe, 2 if given.quick else None
-    roomy = recipe.generator.model_copy(update={"cache_tokens": 32_768, "batch_tokens": 2048, "gpu_memory": None})
+    roomy = recipe.generator.model_copy(
+        update={"cache_tokens": 32_768, "batch_tokens": 2048, "gpu_memory": None}
+    )
 
     async def start_vllm() -> VllmEngine:
         return VllmEngine(work.model_config, work.codec, roomy, recipe.env.max_context_tokens, is_fixed=True)
@@ -37,7 +39,9 @@ if __name__ == "__main__":
     try:
         for name in ("ours", "vllm"):
             speed(name, batch=999)  # Kernels are made on first use.
-        speeds = in_turn({name: lambda batch, name=name: speed(name, batch) for name in engines}, given.rounds)
+        speeds = in_turn(
+            {name: lambda batch, name=name: speed(name, batch) for name in engines}, given.rounds
+        )
     finally:
         engines["vllm"].close()
     over = {name: [a / b for a, b in zip(speeds["ours"], speeds[name], strict=True)] for name in engines}

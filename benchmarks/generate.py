@@ -28,7 +28,9 @@ class GenerateEngine:
             for _ in range(_TICKS):
                 await asyncio.sleep(0)
             batch, self._waiting = self._waiting, []
-            for (_, future), completion in zip(batch, self._complete([each for each, _ in batch]), strict=True):
+            for (_, future), completion in zip(
+                batch, self._complete([each for each, _ in batch]), strict=True
+            ):
                 future.set_result(completion)
         return await result
 

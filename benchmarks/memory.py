@@ -32,7 +32,9 @@ def one_pass(side: str, length: int) -> dict[str, float]:
         (pack,) = pack_paths([Path(ids.tolist(), list(range(1, length + 1)), [], 1.0)], length)
         loss = -Scorer(model, device())(pack, 1.0)[0].mean()
     else:
-        loss = torch.nn.functional.cross_entropy(model(ids[None, :-1], use_cache=False).logits[0].float(), ids[1:])
+        loss = torch.nn.functional.cross_entropy(
+            model(ids[None, :-1], use_cache=False).logits[0].float(), ids[1:]
+        )
     loss.backward()
     on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peak = torch.cuda.max_memory_allocated() if device() == "cuda" else on_host

@@ -33,7 +33,9 @@ class _Handler(BaseHTTPRequestHandler):
         (query,) = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["queries"]
         # By the query, so that both sides wait as long for the same one.
         time.sleep(random.Random(f"{self.server.seed} {query}").lognormvariate(0, 1))
-        hits = [{"document": {"title": hit.title, "text": hit.text}} for hit in self.server.work.search(query)]
+        hits = [
+            {"document": {"title": hit.title, "text": hit.text}} for hit in self.server.work.search(query)
+        ]
         self.send_response(200)
         self.end_headers()
         self.wfile.write(json.dumps({"result": [hits]}).encode())
@@ -48,7 +50,9 @@ def measure(staleness: int, seed: int) -> dict[str, float]:
     settings += [f"flow.max_staleness={staleness}", f"run.seed={seed}", f"run.steps={steps}"]
     with tempfile.TemporaryDirectory() as scratch:
         trained = train("quickstart", [*work.overrides(Path(scratch)), *settings], Path(scratch))
-        ages = [n - 1 - group.oldest_version() for n in range(1, steps + 1) for group in trained.run.groups(n)]
+        ages = [
+            n - 1 - group.oldest_version() for n in range(1, steps + 1) for group in trained.run.groups(n)
+        ]
         weights = dict(trained.run.checkpoints()[-1].weights())
         return {
             "seconds": trained.clock[-1],
@@ -64,7 +68,10 @@ if __name__ == "__main__":
     flags.add_argument("--staleness", type=int, default=4)
     given, work = begin(flags), Workload()
     steps, server = 2 if given.quick else 10, SlowSearch(work)
-    sides = {"synchronous": lambda seed: measure(0, seed), "overlapped": lambda seed: measure(given.staleness, seed)}
+    sides = {
+        "synchronous": lambda seed: measure(0, seed),
+        "overlapped": lambda seed: measure(given.staleness, seed),
+    }
     found = {}
     for side, rounds in in_turn(sides, given.rounds).items():
         found[side] = {name: fmean(each[name] for each in rounds) for name in rounds[0]}

@@ -1,6 +1,6 @@
 """The real queue, judges, weight store and loops, with 256 generators and a learner that only sleep.
 
-The ratio is the learner's sleep over the time of a step, after the first. It is also run at a tenth of the size.
+The ratio is the learner's sleep over the time of a step, after the first. It also runs at a tenth of that.
 """
 
 import tempfile
@@ -47,7 +47,9 @@ def measure(generators: int, steps: int, folder: str) -> dict[str, float]:
 
     groups, started = 2 * generators, []
     settings = [f"flow.groups_per_step={groups}", "model.device=cpu", "warm_start=null", "eval.splits=[]"]
-    recipe = load_recipe("quickstart", [*settings, "run.steps=999", "run.checkpoint_every=999", "run.timeout_s=300"])
+    recipe = load_recipe(
+        "quickstart", [*settings, "run.steps=999", "run.checkpoint_every=999", "run.timeout_s=300"]
+    )
     RunDirectory(folder).write_config(recipe)
     layout, names = lay_out(recipe, {}, can_grow=False), [f"generator-{n}" for n in range(generators)]
     problems = [Problem("made up", str(n), "q", ("a",)) for n in range(10_000)]
@@ -58,7 +60,11 @@ def measure(generators: int, steps: int, folder: str) -> dict[str, float]:
     pools = [start(simulated.Generators, names[n::PROCESSES], layout, links) for n in range(PROCESSES)]
     ray.get([pool.__ray_ready__.remote() for pool in pools])
     running = [pool.run.remote() for pool in pools]
-    running += [start(Host).call.remote(simulated.learn, layout, LearnerLinks("scale", folder, queue, store, Start(), None, ""))]
+    running += [
+        start(Host).call.remote(
+            simulated.learn, layout, LearnerLinks("scale", folder, queue, store, Start(), None, "")
+        )
+    ]
     seen, spent = [], []
     while len(seen) <= steps + 1:
         done, _ = ray.wait([queue.next_event.remote(False), *running])
@@ -91,7 +97,9 @@ if __name__ == "__main__":
         ray.cloudpickle.register_pickle_by_value(simulated)
         found = {
             name: {figure: fmean(each[figure] for each in rounds) for figure in rounds[0]}
-            for name, rounds in in_turn({"tenth": lambda _: side(26), "whole": lambda _: side(256)}, given.rounds).items()
+            for name, rounds in in_turn(
+                {"tenth": lambda _: side(26), "whole": lambda _: side(256)}, given.rounds
+            ).items()
         }
     growth = found["whole"]["cpu_ms_a_group"] / found["tenth"]["cpu_ms_a_group"]
     report(given, found["whole"]["share_of_ideal"], cost_a_group_over_that_at_a_tenth=growth, **found)

@@ -30,4 +30,4 @@ def train(recipe: str, overrides: list[str], folder: Path) -> Trained:
     if ended.returncode:
         sys.exit(ended.stderr)
     run = StoredRun(str(folder / "run"))
-    return Trained(run, run.metrics()[1:], time.monotonic() - started)
+    return Trained(run, [line for step, line in run.metrics().items() if step], time.monotonic() - started)

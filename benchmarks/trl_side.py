@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer on the quickstart's task. `end_to_end` runs it, in the environment of `make setup-peers`."""
+"""TRL's GRPOTrainer on the quickstart's task. `end_to_end` runs it, with the packages of `make setup-peers`."""
 
 import argparse
 import asyncio
@@ -70,7 +70,13 @@ def reward(scored: list[float], **_: Any) -> list[float]:
 if __name__ == "__main__":
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("out", type=Path)
-    for option, default in {"--steps": 2, "--seed": 0, "--every": 4, "--micro-batch": 8, "--target": 0.0}.items():
+    for option, default in {
+        "--steps": 2,
+        "--seed": 0,
+        "--every": 4,
+        "--micro-batch": 8,
+        "--target": 0.0,
+    }.items():
         flags.add_argument(option, type=type(default), default=default)
     given, work, clock = flags.parse_args(), Workload(), Clock()
     recipe, model = work.recipe, work.model()

@@ -71,7 +71,10 @@ class Workload:
         if not dist.is_initialized():
             backend = "nccl" if device() == "cuda" else "gloo"
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        config, temperature = self.recipe.learner.model_copy(update=changes), self.recipe.generator.temperature
+        config, temperature = (
+            self.recipe.learner.model_copy(update=changes),
+            self.recipe.generator.temperature,
+        )
         return Learner(model, config, self.recipe.loss, temperature, device=device())
 
     def problems(self, batch: int, size: int | None = None) -> list[Problem]:
@@ -106,7 +109,10 @@ class Workload:
 
     def _warm_start(self) -> None:
         config, model = self.recipe.warm_start, load_model(self.recipe.model)
-        episodes, learner = asyncio.run(derive(self.env, self.splits["train"], config, 0)), self.learner(model)
+        episodes, learner = (
+            asyncio.run(derive(self.env, self.splits["train"], config, 0)),
+            self.learner(model),
+        )
         list(learner.warm_start(episodes, config, 0))
         weights = {name: value.clone() for name, value in learner.weights()}
         model = load_model(self.recipe.model)

@@ -58,7 +58,9 @@ def to_table(groups: Iterable[Group]) -> pa.Table:
 def from_table(table: pa.Table) -> list[Group]:
     """The groups of a table whose rows are in the order that `to_table` gave them."""
     groups: list[Group] = []
-    for row in table.to_pylist(maps_as_pydicts="strict"):
+    columns = [_values(column) for column in table.columns]
+    names = table.column_names
+    for row in (dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)):
         if row["node"] == 0:
             if row["tree"] == 0:
                 groups.append(
@@ -67,6 +69,13 @@ def from_table(table: pa.Table) -> list[Group]:
             groups[-1].trees.append(Tree([], row["origin"]))
         groups[-1].trees[-1].nodes.append(_node(row))
     return groups
+
+
+def _values(column: pa.ChunkedArray) -> list[Any]:
+    if not pa.types.is_list(column.type):
+        return column.to_pylist(maps_as_pydicts="strict")
+    # Through NumPy, since Arrow's own way makes an object of its own for each token first.
+    return [each.tolist() for each in column.to_numpy()]
 
 
 def _node(row: dict[str, Any]) -> Node:

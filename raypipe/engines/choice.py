@@ -1,6 +1,7 @@
 """Starts the engine that a recipe names."""
 
 from raypipe.config.recipe import GeneratorConfig, ModelConfig
+from raypipe.cores import CoreShare
 from raypipe.engines.base import NO_WEIGHTS, Engine
 from raypipe.engines.torch_engine import TorchEngine
 from raypipe.engines.vllm_engine import VllmEngine
@@ -15,6 +16,7 @@ def start_engine(
     context: int,
     is_fixed: bool = False,
     is_exact: bool = False,
+    cores: CoreShare | None = None,
 ) -> Engine:
     """`auto` has been settled by then, in `raypipe.runs.layout`.
 
@@ -23,4 +25,6 @@ def start_engine(
     if config.engine == "vllm":
         return VllmEngine(model, codec, config, context, is_fixed)
     loaded = load_model(model).to(pick_device(model.device))
+    if cores:
+        cores.follow(loaded)
     return TorchEngine(loaded, codec, config, 0 if is_fixed else NO_WEIGHTS, is_exact)

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
+from raypipe.engines.packed_linear import pack_linears
+
 
 @dataclass(frozen=True)
 class Span:
@@ -31,6 +33,7 @@ class SlotModel:
         self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self._model = model.eval().requires_grad_(False)
         self._head: Any = model.get_output_embeddings()
+        self._packed = pack_linears(model)
         self._capacity = capacity
         self._layers: dict[int, Tensor] = {}
         self._hidden = self._head.weight.new_empty(capacity, self._head.in_features)
@@ -42,6 +45,12 @@ class SlotModel:
     def load(self, weights: Mapping[str, Tensor]) -> None:
         for name, value in weights.items():
             self._parameters[name].copy_(value)
+        changed = {
+            id(self._parameters[name]) for name in weights
+        }  # A tied output layer has no name of its own.
+        for linear in self._packed:
+            if id(linear.weight) in changed:
+                linear.refresh()
 
     @torch.no_grad()
     def compute(self, spans: list[Span]) -> None:

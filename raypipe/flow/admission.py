@@ -65,9 +65,9 @@ class Admission:
             if not self._room():
                 return None
             entry = self.ledger.admit()
+        entry.holder, entry.version, entry.deadline = holder, self.version, now + self._config.lease_s
         self.ledger.move(entry, State.LEASED)
         self._suspects.leased(entry)
-        entry.holder, entry.version, entry.deadline = holder, self.version, now + self._config.lease_s
         entry.attempt += 1
         return Lease(entry.ticket, entry.attempt, self.version, entry.redraws)
 

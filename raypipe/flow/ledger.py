@@ -48,6 +48,7 @@ class Ledger:
         self.issued = 0
         self.open: dict[int, Entry] = {}
         self.ready_bytes = 0
+        self.held: Counter[str] = Counter()  # leases, by their holder
         self._by_state: dict[State, dict[int, Entry]] = {state: {} for state in State}
         self.dropped: dict[int, str] = {}
         self.cost: Counter[str] = Counter()  # of the tickets that are closed
@@ -66,6 +67,7 @@ class Ledger:
     def move(self, entry: Entry, state: State) -> None:
         if self._by_state[entry.state].pop(entry.ticket, None) and entry.state is State.READY:
             self.ready_bytes -= entry.size
+        self.held[entry.holder] += (state is State.LEASED) - (entry.state is State.LEASED)
         entry.state = state
         if entry.ticket in self.open:
             self._by_state[state][entry.ticket] = entry

@@ -43,18 +43,15 @@ class FairShare:
     """Keeps the first generator that asks from taking all the work, and leaving a new one none."""
 
     def __init__(self) -> None:
-        self._asking: dict[str, tuple[int, float]] = {}
+        self._asking: dict[str, float] = {}
+        self._next_sweep = 0.0
 
-    def asks(self, name: str, held: int, now: float) -> None:
-        self._asking[name] = held, now
+    def asks(self, name: str, until: float) -> None:
+        self._asking[name] = until
 
-    def allowance(self, name: str, available: int, now: float) -> int:
-        """How many of the available groups it may take. One that has stopped asking gets no share."""
-        self._asking = {
-            other: (held, at)
-            for other, (held, at) in self._asking.items()
-            if other == name or now - at < _ASKING_S
-        }
-        total = available + sum(held for held, _ in self._asking.values())
-        held, _ = self._asking.get(name, (0, now))
-        return max(0, min(available, math.ceil(total / max(len(self._asking), 1)) - held))
+    def allowance(self, held: int, available: int, leased: int, now: float) -> int:
+        """For one that holds `held` of the `leased` groups. One that has stopped asking gets no share."""
+        if now >= self._next_sweep:
+            self._asking = {name: until for name, until in self._asking.items() if now - until < _ASKING_S}
+            self._next_sweep = now + _ASKING_S / 4
+        return max(0, min(available, math.ceil((available + leased) / max(len(self._asking), 1)) - held))

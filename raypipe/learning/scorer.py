@@ -11,13 +11,15 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from raypipe.architectures import has_only_attention, head_width
+from raypipe.learning import tree_attention
+from raypipe.learning.head import Head
 from raypipe.learning.packing import Pack
 from raypipe.learning.tree_masks import BLOCK, block_mask, dense_mask
 
 _LOGITS_A_CHUNK = 1 << 23
 _LOGITS_A_CHUNK_ON_A_GPU = 1 << 27
-# On a CPU, plain attention trains faster than the fused kernel, and up to here its memory is small.
-_LONGEST_EAGER = 512
+# On a CPU, plain products train faster than the fused kernel, and up to here their memory is small.
+_DEEPEST_UNFUSED = 1024
 _NARROWEST_FLEX_HEAD = 16
 # The check compares shapes, and ZeRO-3 empties a weight between its uses.
 _recomputed = partial(checkpoint, use_reentrant=False, determinism_check="none")
@@ -32,8 +34,9 @@ class Scorer(nn.Module):
         super().__init__()
         self.model = model.eval()  # Dropout stays off.
         self.device = device
-        self._head = _Head(model.get_output_embeddings())
+        self._head = Head(model.get_output_embeddings())
         self._uses_flex = attention == "flex" or (attention == "auto" and _can_flex(model, device))
+        self._uses_blocks = attention == "auto" and device == "cpu" and model._supports_attention_backend
         self._fused_attention = "sdpa" if model._supports_sdpa else "eager"
         window = getattr(model.config, "sliding_window", None) or float("inf")
         # The longest path that the tree mask serves exactly.
@@ -51,13 +54,21 @@ class Scorer(nn.Module):
         # Only places that predict a written token reach the output layer, and each only once.
         places, rows = self._tensor(pack.sources).unique(return_inverse=True)
         states = self._hidden_states(pack)[places]
-        return self._head(states, rows, self._tensor(pack.labels()), temperature, train_entropy)
+        logits = _LOGITS_A_CHUNK_ON_A_GPU if states.is_cuda else _LOGITS_A_CHUNK
+        size = max(1, logits // self._head.vocabulary)
+        logprobs, entropies = self._head(states, rows, self._tensor(pack.labels()), temperature, size)
+        return logprobs, entropies if train_entropy else entropies.detach()
 
     def _hidden_states(self, pack: Pack) -> Tensor:
         size, spare = len(pack.tokens), 0
-        attention = "eager" if self.device == "cpu" and size <= _LONGEST_EAGER else self._fused_attention
+        attention, plan = self._fused_attention, {}
         mask: Any = None
-        if self._uses_flex and not pack.is_chain():
+        if self._uses_blocks and max(pack.positions) < min(_DEEPEST_UNFUSED, self.longest_shared):
+            attention, plan = (
+                tree_attention.NAME,
+                {"tree_plan": tree_attention.TreePlan.of(pack, self.model.dtype)},
+            )
+        elif self._uses_flex and not pack.is_chain():
             attention, spare = "flex_attention", -size % BLOCK  # Each spare token attends to itself alone.
             mask = block_mask(self._tensor([*pack.subtree_ends(), *range(size + 1, size + spare + 1)]))
         elif not pack.is_chain():
@@ -68,6 +79,7 @@ class Scorer(nn.Module):
             position_ids=self._tensor(pack.positions + [0] * spare)[None],
             attention_mask=mask,
             use_cache=False,
+            **plan,
         ).last_hidden_state[0]
 
     def _tensor(self, values: list[int]) -> Tensor:
@@ -77,35 +89,3 @@ class Scorer(nn.Module):
 def _can_flex(model: PreTrainedModel, device: str) -> bool:
     is_wide = model._supports_flex_attn and head_width(model.config) >= _NARROWEST_FLEX_HEAD
     return device == "cuda" and is_wide and _triton.has_triton()
-
-
-class _Head(nn.Module):
-    """The output layer, a chunk at a time, so that no pack's logits are ever whole.
-
-    The chunks are within one call: ZeRO-3 gathers weights at each, and ranks have unequal numbers of chunks.
-    """
-
-    def __init__(self, linear: Any) -> None:
-        super().__init__()
-        self.weight, self.bias, self._vocabulary = linear.weight, linear.bias, linear.out_features
-
-    def forward(
-        self, states: Tensor, rows: Tensor, labels: Tensor, temperature: float, train_entropy: bool
-    ) -> tuple[Tensor, Tensor]:
-        logprobs, entropies = (torch.zeros(len(rows), device=rows.device) for _ in range(2))
-        size = max(1, (_LOGITS_A_CHUNK_ON_A_GPU if states.is_cuda else _LOGITS_A_CHUNK) // self._vocabulary)
-        for number, chunk in enumerate(states.split(size)):
-            (inside,) = torch.where(rows // size == number)
-            arguments = (chunk, rows[inside] % size, labels[inside], temperature, train_entropy)
-            logprobs[inside], entropies[inside] = _recomputed(self._score, *arguments)
-        return logprobs, entropies
-
-    def _score(
-        self, states: Tensor, rows: Tensor, labels: Tensor, temperature: float, train_entropy: bool
-    ) -> tuple[Tensor, Tensor]:
-        logits = nn.functional.linear(states, self.weight, self.bias)
-        logprobs = torch.log_softmax(logits.float() / temperature, dim=-1)
-        chosen = logprobs[rows, labels]
-        if not train_entropy:
-            logprobs = logprobs.detach()
-        return chosen, -(logprobs.exp() * logprobs).sum(-1)[rows]

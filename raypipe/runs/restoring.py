@@ -5,12 +5,13 @@ import os
 import torch
 
 from raypipe.config.recipe import Recipe
+from raypipe.cores import CoreShare
 from raypipe.learning.learner import Learner
 from raypipe.models import load_model
 from raypipe.runs.resuming import Start
 
 
-def start_learner(recipe: Recipe, start: Start) -> Learner:
+def start_learner(recipe: Recipe, start: Start, cores: CoreShare | None = None) -> Learner:
     """On each rank. The recipe's device has been settled."""
     if recipe.run.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -18,6 +19,8 @@ def start_learner(recipe: Recipe, start: Start) -> Learner:
     torch.manual_seed(recipe.run.seed)  # A new adapter is random.
     reference = load_model(recipe.model) if recipe.loss.kl and not recipe.model.lora else None
     model, temperature = load_model(recipe.model), recipe.generator.temperature
+    if cores:
+        cores.follow(model)
     learner = Learner(model, recipe.learner, recipe.loss, temperature, reference, recipe.model.device)
     if source := start.checkpoint or start.fork:
         learner.optimizer.load_state(source.tensors())

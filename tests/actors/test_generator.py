@@ -32,9 +32,6 @@ def test_a_generator_samples_only_from_published_weights_also_after_a_restart(mo
             ray.kill(generator)
             with pytest.raises(ray.exceptions.RayActorError):
                 ray.get(generator.run.remote(), timeout=60)
-            ray.get(
-                queue.lease.remote("generator", 0, 0, 1.0)
-            )  # Outlasts the dead generator's last request for work.
         if version in (0, 2):
             layout = lay_out(recipe, {"CPU": 2}, can_grow=False)
             generator = start(

@@ -36,8 +36,8 @@ def test_nothing_changes_within_a_window_or_while_help_is_on_its_way():
 
 def test_work_is_shared_among_those_that_ask():
     shares = FairShare()
-    for name, held in (("old", 4), ("new", 0)):
-        shares.asks(name, held, now=0)
-    assert [shares.allowance(name, available=8, now=1) for name in ("old", "new")] == [2, 6]
-    shares.asks("old", 4, now=9)
-    assert shares.allowance("old", available=8, now=9) == 8
+    for name in ("old", "new"):
+        shares.asks(name, until=0)
+    assert [shares.allowance(held, available=8, leased=4, now=1) for held in (4, 0)] == [2, 6]
+    shares.asks("old", until=9)
+    assert shares.allowance(4, available=8, leased=4, now=9) == 8
