@@ -1,9 +1,10 @@
 PYTHON ?= python3
 EXTRAS ?= gpu
 BIN := .venv/bin
+BENCHMARKS := end_to_end packing engine overlap scale memory
 MODELS := HuggingFaceTB/SmolLM2-135M-Instruct intfloat/e5-small-v2
 
-.PHONY: setup setup-gpu setup-vllm-cpu quickstart test test-slow test-vllm lint
+.PHONY: setup setup-gpu setup-vllm-cpu setup-peers bench quickstart test test-slow test-vllm lint
 
 setup: .venv/.ready
 
@@ -26,6 +27,19 @@ setup-vllm-cpu: .venv-vllm/.ready
 .venv-vllm/.ready: .venv/.ready .ci/install_vllm_cpu.py constraints-gpu.txt
 	$(BIN)/python .ci/install_vllm_cpu.py .venv-vllm
 	touch $@
+
+setup-peers: .venv-peers/.ready
+
+# It borrows the product's packages, so that both sides of a benchmark have the same torch and transformers.
+.venv-peers/.ready: .venv/.ready
+	$(BIN)/python -m venv --clear --without-pip .venv-peers
+	$(BIN)/python -c 'import sysconfig as s; print("import site; site.addsitedir(%r)" % s.get_path("purelib"))' \
+		> $$(echo .venv-peers/lib/*/site-packages)/borrowed.pth
+	.venv-peers/bin/python -m pip install --quiet --constraint constraints.txt trl==1.20.0
+	touch $@
+
+bench: setup-peers setup-vllm-cpu
+	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py $(FLAGS) || exit; done
 
 quickstart: setup
 	$(BIN)/raypipe train quickstart

@@ -5,6 +5,7 @@ The ratio is the lowest, over the shapes, of the speed-up divided by the ratio o
 
 import asyncio
 import time
+from copy import deepcopy
 from statistics import median
 
 import torch
@@ -27,6 +28,13 @@ def one_at_a_time(paths: list[Path], *_: object) -> list[Pack]:
     return [pack for path in paths for pack in pack_paths([path], budget=1)]
 
 
+def skip_nothing(groups: list[Group]) -> list[Group]:
+    groups = deepcopy(groups)
+    for leaf in (leaf for group in groups for leaf in group.kept_leaves()):
+        leaf.advantage = leaf.advantage or 1.0
+    return groups
+
+
 def matrix_peak(dtype: torch.dtype) -> float:
     """FLOP/s, in the best of several products."""
     size, best = 8192 if device() == "cuda" else 2048, float("inf")
@@ -39,9 +47,7 @@ def matrix_peak(dtype: torch.dtype) -> float:
 
 
 def measure(learner: learning.Learner, groups: list[Group], rounds: int, sizes: tuple[int, int]) -> dict:
-    for leaf in (leaf for group in groups for leaf in group.kept_leaves()):
-        leaf.advantage = leaf.advantage or 1.0
-    figures = {}
+    groups, figures = skip_nothing(groups), {}
 
     def step(packer: object) -> float:
         learning.pack_paths, started = packer, time.monotonic()

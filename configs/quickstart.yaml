@@ -28,7 +28,7 @@ flow:
 learner:
   lr: 3e-5
   schedule: linear
-  micro_batch_tokens: 384
+  micro_batch_tokens: 1280
 warm_start:
   demonstrations: 32
 eval:

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from raypipe.errors import RunError
 
+_RUN = 256
+
 
 def restrict(logits: Tensor, allowed: list[tuple[int, ...]]) -> Tensor:
     """In place. A row that names no tokens keeps them all."""
@@ -27,13 +29,23 @@ def sample(logits: Tensor, temperatures: list[float], uniforms: list[float]) -> 
     if greedy.all():
         tokens = logprobs.argmax(-1, keepdim=True)
     else:
-        # In float32 the sum would swallow the unlikely tokens near its end.
-        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-        points = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, points, right=True).clamp_(max=logits.shape[1] - 1)
+        # A run of tokens, and then one of those: a running sum over all would cost more than the softmax.
+        runs = torch.nn.functional.pad(logprobs.exp(), (0, -logits.shape[1] % _RUN)).unflatten(1, (-1, _RUN))
+        points = torch.tensor(uniforms, dtype=torch.float64, device=logits.device)[:, None]
+        run, points = _invert(runs.sum(-1), points)
+        inside, _ = _invert(runs.take_along_dim(run[:, :, None], dim=1)[:, 0], points)
+        tokens = (run * _RUN + inside).clamp_(max=logits.shape[1] - 1)
         if greedy.any():
             tokens = torch.where(greedy, logprobs.argmax(-1, keepdim=True), tokens)
     chosen = logprobs.gather(1, tokens)
     if not chosen.isfinite().all():
         raise RunError("The model's logits are not finite: its weights are damaged. Try a lower learner.lr.")
     return tokens.flatten().tolist(), chosen.flatten().tolist()
+
+
+def _invert(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row, the entry in whose share its number falls, and how far into that share."""
+    cumulative = weights.cumsum(-1, dtype=torch.float64)  # float32 would swallow the small ones near the end.
+    points = uniforms.clamp(0, 1 - 1e-15) * cumulative[:, -1:]
+    chosen = torch.searchsorted(cumulative, points, right=True).clamp_(max=weights.shape[1] - 1)
+    return chosen, 1 - (cumulative.gather(1, chosen) - points) / weights.gather(1, chosen)

@@ -52,7 +52,7 @@ class SlotModel:
             if id(linear.weight) in changed:
                 linear.refresh()
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def compute(self, spans: list[Span]) -> None:
         """Fill the spans' slots. A span may read slots that another span of the same call fills."""
         device = self._hidden.device
@@ -112,12 +112,19 @@ class _Block:
         gathered = cache.index_select(0, self.slots.flatten()).view(rows, -1, 2, shared, width)
         key, value = gathered.permute(2, 0, 3, 1, 4)
         # Heads that share keys are folded into the query axis, so the keys are not copied for each.
-        folded = query[self.queries].transpose(1, 2).reshape(rows, shared, repeats * count, width)
+        folded = query.index_select(0, self.queries.flatten()).view(rows, count, heads, width)
+        folded = folded.transpose(1, 2).reshape(rows, shared, repeats * count, width)
         if window not in self._masks:
             self._masks[window] = self._mask(window, query.dtype).repeat(1, 1, repeats, 1)
-        output = scaled_dot_product_attention(folded, key, value, self._masks[window], scale=scale)
+        if (
+            query.is_cpu and query.dtype == torch.bfloat16
+        ):  # There the fused kernel takes up to twice as long.
+            scores = (key @ folded.mT).mT if count == 1 else folded @ key.mT
+            output = torch.add(self._masks[window], scores, alpha=scale or width**-0.5).softmax(-1) @ value
+        else:
+            output = scaled_dot_product_attention(folded, key, value, self._masks[window], scale=scale)
         output = output.reshape(rows, heads, count, width).transpose(1, 2)
-        return output.reshape(-1, heads, width)[self.real_rows]
+        return output.reshape(-1, heads, width).index_select(0, self.real_rows)
 
     def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
         keys = torch.arange(self.slots.shape[1], device=self.slots.device)

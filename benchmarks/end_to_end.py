@@ -1,0 +1,116 @@
+"""`raypipe train quickstart` against TRL's GRPOTrainer: 48 paths a step, from one warm start.
+
+The ratio is of paths a second over the first steps. Start-up is given apart. `sources` puts our savings in
+one at a time, in one process. Last, each side trains until it reaches the same held-out exact match.
+"""
+
+import asyncio
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import accumulate
+from pathlib import Path
+from statistics import fmean
+from unittest.mock import patch
+
+from generate import GenerateEngine
+from packing import one_at_a_time, skip_nothing
+from sides import CHECKOUT, begin, in_turn, parser, peer_python, report
+from training import train
+from workload import PATHS, Workload
+
+from raypipe.expansion.random_branches import RandomBranches
+from raypipe.learning.packing import pack_paths
+from raypipe.method import make_expansion
+
+EVERY = 4  # steps between evaluations
+SAVINGS = ("none", "engine", "skipping", "packing", "trees")
+
+
+def trl(seed: int, steps: int, target: float = 0.0) -> dict:
+    with tempfile.TemporaryDirectory() as scratch:
+        out, started = Path(scratch, "out.json"), time.monotonic()
+        flags = [f"--seed={seed}", f"--steps={steps}", f"--target={target}", f"--every={EVERY}"]
+        flags += [f"--micro-batch={given.trl_micro_batch}"]
+        subprocess.run([peers, CHECKOUT / "benchmarks/trl_side.py", out, *flags], check=True)
+        found = json.loads(out.read_text())
+    clock = list(accumulate(found["seconds"]))
+    return {
+        "clock": clock,
+        "other_s": time.monotonic() - started - clock[-1],
+        "exact_match": {int(step): value for step, value in found["exact_match"].items()},
+    }
+
+
+def ours(recipe: str, seed: int, steps: int, target: float = 0.0) -> dict:
+    """It is stopped, and not made shorter, so that it samples ahead and sets its rate as a whole run does."""
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = [*work.overrides(Path(scratch)), f"run.seed={seed}"]
+        settings += [f"run.checkpoint_every={EVERY if target else 999}", "run.keep_checkpoints=99"]
+        trained, scores = train(recipe, settings, Path(scratch), stop_after=steps), {}
+        for checkpoint in trained.run.checkpoints() if target else ():
+            if checkpoint.step % EVERY == 0 and max(scores.values(), default=0) < target:
+                scores[checkpoint.step] = work.exact_match(dict(checkpoint.weights()))
+    return {"clock": trained.clock[:steps], "other_s": trained.start_s, "exact_match": scores}
+
+
+def sources(batch: int) -> dict[str, float]:
+    """The seconds of a synchronous step, with each saving and all before it."""
+    problems, chains = work.problems(batch, 1 if given.quick else None), RandomBranches(PATHS)
+    slow = asyncio.run(work.grow(GenerateEngine(work.model(), work.codec), chains, problems))
+    quick = asyncio.run(work.grow(work.engine(), chains, problems))
+    trees = asyncio.run(work.grow(work.engine(), make_expansion(work.recipe.expansion), problems))
+
+    def learn(groups: list, packer: object) -> float:
+        with patch("raypipe.learning.learner.pack_paths", packer):
+            started = time.monotonic()
+            learner.step(groups, lr=0.0)
+            return time.monotonic() - started
+
+    learn(trees.groups, pack_paths)  # Kernels are made, and memory is claimed, on first use.
+    unskipped = learn(skip_nothing(quick.groups), one_at_a_time)
+    seconds = [slow.seconds + unskipped, quick.seconds + unskipped]
+    seconds += [quick.seconds + learn(quick.groups, packer) for packer in (one_at_a_time, pack_paths)]
+    return dict(zip(SAVINGS, [*seconds, trees.seconds + learn(trees.groups, pack_paths)], strict=True))
+
+
+def time_to(target: float, side: dict) -> dict:
+    reached = [step for step, value in side["exact_match"].items() if value >= target]
+    seconds = side["clock"][reached[0] - 1] if reached else None
+    return {"seconds": seconds, "trained_for_s": side["clock"][-1], "exact_match": side["exact_match"]}
+
+
+if __name__ == "__main__":
+    flags = parser(__doc__, rounds=2)
+    flags.add_argument(
+        "--target", type=float, default=0.7, help="the exact match to reach; 0 leaves that out"
+    )
+    flags.add_argument("--trl-micro-batch", type=int, default=8)
+    peers, given, work = peer_python(".venv-peers", "setup-peers"), begin(flags), Workload()
+    steps, paths = 1 if given.quick else EVERY, PATHS * work.recipe.flow.groups_per_step
+    sides = {
+        "trl": trl,
+        "our_trees": lambda *rest: ours("quickstart", *rest),
+        "our_chains": lambda *rest: ours("quickstart-grpo", *rest),
+    }
+    timed = in_turn(
+        {name: lambda seed, side=side: side(seed, steps) for name, side in sides.items()}, given.rounds
+    )
+    speeds = {name: paths * steps / fmean(each["clock"][-1] for each in runs) for name, runs in timed.items()}
+    figures = {
+        "ratio_of_chains": speeds["our_chains"] / speeds["trl"],
+        "paths_a_second": speeds,
+        "start_up_s": {name: fmean(each["other_s"] for each in runs) for name, runs in timed.items()},
+    }
+    print(figures, file=sys.stderr)
+    if given.target and not given.quick:
+        figures[f"time_to_{given.target}"] = {
+            name: time_to(given.target, side(0, work.recipe.run.steps // 2, given.target))
+            for name, side in sides.items()
+        }
+    learner = work.learner(work.model())
+    ladders = [sources(batch) for batch in range(given.rounds)]
+    figures["sources"] = {name: fmean(each[name] for each in ladders) for name in SAVINGS}
+    report(given, speeds["our_trees"] / speeds["trl"], **figures)
