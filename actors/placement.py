@@ -12,7 +12,9 @@ from raypipe.runs.layout import Layout, Role
 if TYPE_CHECKING:
     from raypipe.cores import CoreShare
 
-_JEMALLOC = Path(ray.__file__).parent / "core" / "libjemalloc.so"
+# Left alone, glibc gives each large tensor's pages back and faults them in again, which can double a CPU step.
+_MALLOC = {"mmap_max": 0, "trim_threshold": 1 << 40, "arena_max": 1, "hugetlb": 1}
+ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())}
 
 
 def beside_the_driver() -> dict[str, Any]:
@@ -45,18 +47,7 @@ def _cores_here() -> float:
 
 
 def keep_freed_memory(layout: Layout) -> dict[str, dict[str, str]]:
-    """Only for a local run: another node may keep its jemalloc elsewhere."""
-    is_wanted = layout.recipe.model.device == "cpu" and layout.is_local
-    return {"env_vars": allocator()} if is_wanted and allocator() else {}
-
-
-def allocator() -> dict[str, str]:
-    """glibc gives each large tensor's pages back and faults them in again, which can double a CPU step.
-
-    Ray ships jemalloc, which can be told to hold on to them for a while.
-    """
-    settings = "narenas:1,oversize_threshold:0,dirty_decay_ms:600000"
-    return {"LD_PRELOAD": str(_JEMALLOC), "MALLOC_CONF": settings} if _JEMALLOC.is_file() else {}
+    return {"env_vars": ALLOCATOR} if layout.recipe.model.device == "cpu" else {}
 
 
 def unplaced(role: Role, seconds: float) -> RunError:

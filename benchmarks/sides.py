@@ -30,11 +30,11 @@ def parser(about: str, rounds: int = 3) -> argparse.ArgumentParser:
 def begin(flags: argparse.ArgumentParser, python: str = sys.executable, preloads: bool = True) -> Any:
     """The flags' values. It starts again if need be, so that every side has the allocator of a run."""
     prepare_environment()
-    from actors.placement import allocator  # It imports Ray, which reads that environment.
+    from actors.placement import ALLOCATOR  # It imports Ray, which reads that environment.
 
     given = flags.parse_args()
     given.rounds = given.rounds or (1 if given.quick else given.usual_rounds)
-    wanted = allocator() if preloads and device() == "cpu" else {}
+    wanted = ALLOCATOR if preloads and device() == "cpu" else {}
     if python != sys.executable or not wanted.items() <= os.environ.items():
         os.execve(python, [python, *sys.argv], os.environ | wanted)
     sys.stdout.flush()

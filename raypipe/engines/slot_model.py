@@ -91,11 +91,11 @@ class _Block:
         starts = np.array([[start] for start, _ in spans])
         counts = np.array([[len(span.tokens)] for _, span in spans])
         lengths = np.array([[len(span.slots)] for _, span in spans])
-        slots = np.empty((len(spans), lengths.max()), dtype=np.int64)
+        slots = np.empty((len(spans), _rounded_up(lengths.max(), 32)), dtype=np.int64)
         for row, (_, span) in zip(slots, spans, strict=True):
             row[: len(span.slots)] = span.slots
             row[len(span.slots) :] = span.slots[0]  # Masked, but an unwritten slot could hold NaN.
-        columns = np.arange(counts.max())
+        columns = np.arange(_rounded_up(counts.max(), 8) if counts.max() > 1 else 1)
         offsets = np.minimum(columns, counts - 1)
         is_real = (columns < counts).ravel()
         self.slots = torch.from_numpy(slots).to(device)
@@ -131,6 +131,11 @@ class _Block:
         distance = self._positions[:, None, :, None] - keys
         hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
         return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+
+def _rounded_up(size: int, unit: int) -> int:
+    """oneDNN compiles a kernel for each new shape."""
+    return size + -size % unit
 
 
 def _blocks(spans: list[Span], device: torch.device) -> list[_Block]:

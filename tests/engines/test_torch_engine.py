@@ -102,3 +102,25 @@ def test_siblings_on_two_engines_are_distinct_and_reproducible(codec):
 def test_damaged_weights_are_reported_and_not_sampled():
     with pytest.raises(RunError, match="not finite"):
         sample(torch.full((1, VOCABULARY), torch.nan), [1.0], [0.5])
+
+
+def test_a_draw_is_the_inverse_of_the_distribution_at_its_number():
+    logits = 3 * torch.randn(400, 1000, generator=torch.Generator().manual_seed(0))
+    logits[:, :300] = logits[:, 990:] = -torch.inf
+    uniforms = torch.linspace(0, 1 - 1e-12, 400, dtype=torch.float64)
+    below = (logits.double() / 0.8).softmax(-1).cumsum(-1) <= uniforms[:, None]
+    assert sample(logits, [0.8] * 400, uniforms.tolist())[0] == below.sum(-1).tolist()
+
+
+def test_in_bf16_an_update_reaches_every_packed_weight_and_the_tied_output_layer(codec):
+    engine, new = engine_of(codec, tiny_model(seed=1).bfloat16()), tiny_model(seed=2).bfloat16()
+
+    async def buckets():
+        for name, value in new.named_parameters():
+            yield {name: value.detach()}
+
+    async def updated():
+        await engine.update_weights(0, buckets())
+        return await engine.generate(request())
+
+    assert [asyncio.run(updated())] == run_all(engine_of(codec, new), [request()])

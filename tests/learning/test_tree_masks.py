@@ -46,3 +46,13 @@ def test_recomputing_keeps_less_for_the_backward_pass():
         return sum(sizes)
 
     assert kept(True) < kept(False) / 4
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_attention_by_blocks_gives_the_gradient_of_the_dense_mask(seed):
+    pack, found = bushy_pack(random.Random(seed)), {}
+    for kind in ("auto", "sdpa"):
+        scorer = Scorer(tiny_model(), attention=kind)
+        scorer(pack, 1.0)[0].mean().backward()
+        found[scorer.model.config._attn_implementation] = [each.grad for each in scorer.model.parameters()]
+    torch.testing.assert_close(found["raypipe_tree"], found["sdpa"], atol=1e-4, rtol=1e-3)
