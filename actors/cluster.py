@@ -75,7 +75,8 @@ def _init(**options: Any) -> Any:
         """A signal to the whole process group must leave Ray up while the run saves."""
 
         def __init__(self, *arguments: Any, **settings: Any) -> None:
-            super().__init__(*arguments, **settings | {"start_new_session": True})
+            settings["start_new_session"] = True
+            super().__init__(*arguments, **settings)
 
     # Ray's own handler raises at whatever line is running, where that can be swallowed and the signal lost.
     with patch("ray._private.utils.set_sigterm_handler"), patch("ray._private.services.ConsolePopen", Apart):

@@ -12,7 +12,7 @@ from raypipe.runs.layout import Layout, Role
 if TYPE_CHECKING:
     from raypipe.cores import CoreShare
 
-# Left alone, glibc gives each large tensor's pages back and faults them in again, which can double a CPU step.
+# Else glibc gives each large tensor's pages back and faults them in again, which can double a CPU step.
 _MALLOC = {"mmap_max": 0, "trim_threshold": 1 << 40, "arena_max": 1, "hugetlb": 1}
 ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())}
 

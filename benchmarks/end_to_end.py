@@ -4,7 +4,6 @@ The ratio is of paths a second over the first steps. Start-up is given apart. `s
 one at a time, in one process. Last, each side trains until it reaches the same held-out exact match.
 """
 
-import asyncio
 import json
 import subprocess
 import sys
@@ -21,6 +20,7 @@ from sides import CHECKOUT, begin, in_turn, parser, peer_python, report
 from training import train
 from workload import PATHS, Workload
 
+from raypipe.cores import in_a_passing_thread
 from raypipe.expansion.random_branches import RandomBranches
 from raypipe.learning.packing import pack_paths
 from raypipe.method import make_expansion
@@ -59,14 +59,14 @@ def ours(recipe: str, seed: int, steps: int, target: float = 0.0) -> dict:
 def sources(batch: int) -> dict[str, float]:
     """The seconds of a synchronous step, with each saving and all before it."""
     problems, chains = work.problems(batch, 1 if given.quick else None), RandomBranches(PATHS)
-    slow = asyncio.run(work.grow(GenerateEngine(work.model(), work.codec), chains, problems))
-    quick = asyncio.run(work.grow(work.engine(), chains, problems))
-    trees = asyncio.run(work.grow(work.engine(), make_expansion(work.recipe.expansion), problems))
+    slow = work.grow_once(GenerateEngine(work.model(), work.codec), chains, problems)
+    quick = work.grow_once(work.engine(), chains, problems)
+    trees = work.grow_once(work.engine(), make_expansion(work.recipe.expansion), problems)
 
     def learn(groups: list, packer: object) -> float:
         with patch("raypipe.learning.learner.pack_paths", packer):
             started = time.monotonic()
-            learner.step(groups, lr=0.0)
+            in_a_passing_thread(lambda: learner.step(groups, lr=0.0))
             return time.monotonic() - started
 
     learn(trees.groups, pack_paths)  # Kernels are made, and memory is claimed, on first use.

@@ -28,11 +28,13 @@ class GenerateEngine:
             for _ in range(_TICKS):
                 await asyncio.sleep(0)
             batch, self._waiting = self._waiting, []
-            for (_, future), completion in zip(
-                batch, self._complete([each for each, _ in batch]), strict=True
-            ):
+            completions = self._complete([each for each, _ in batch])
+            for (_, future), completion in zip(batch, completions, strict=True):
                 future.set_result(completion)
         return await result
+
+    def close(self) -> None:
+        pass
 
     @torch.no_grad()
     def _complete(self, requests: list[Request]) -> list[Completion]:

@@ -3,7 +3,6 @@
 The ratio is the lowest, over the shapes, of the speed-up divided by the ratio of path tokens to packed ones.
 """
 
-import asyncio
 import time
 from copy import deepcopy
 from statistics import median
@@ -70,14 +69,11 @@ def measure(learner: learning.Learner, groups: list[Group], rounds: int, sizes: 
 
 if __name__ == "__main__":
     given, work, shapes = begin(parser(__doc__, rounds=2)), Workload(), {}
-    engine, model, problems = work.engine(), work.model(), work.problems(0, 1 if given.quick else None)
+    model, problems = work.model(), work.problems(0, 1 if given.quick else None)
+    recorded = {name: work.grow_once(work.engine(), shape, problems).groups for name, shape in SHAPES.items()}
     sizes = model.num_parameters(exclude_embeddings=True), model.get_output_embeddings().weight.numel()
     peak, learner = matrix_peak(model.dtype) / 1e9, work.learner(model)
-
-    async def record() -> dict[str, list[Group]]:
-        return {name: (await work.grow(engine, shape, problems)).groups for name, shape in SHAPES.items()}
-
-    for name, groups in asyncio.run(record()).items():
+    for name, groups in recorded.items():
         found = measure(learner, groups, given.rounds, sizes)
         shapes[name] = found | {"share_of_peak": found["gflops"] / peak}
     ratio = min(each["speed_up"] / each["token_ratio"] for each in shapes.values())

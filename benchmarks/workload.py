@@ -5,6 +5,7 @@ import random
 import shutil
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -16,6 +17,7 @@ from transformers import PreTrainedModel
 
 from raypipe.agent import Agent, together
 from raypipe.config.loading import load_recipe
+from raypipe.cores import in_a_passing_thread
 from raypipe.data.files import write_dataset
 from raypipe.data.problem import Passage, Problem
 from raypipe.data.splits import load_splits
@@ -55,17 +57,19 @@ class Workload:
         self.reward = make_reward(recipe.reward, Scorers(), recipe.model.name)
         self.warm = self.folder / "warm"
         if not self.warm.exists():
-            self._warm_start()
+            in_a_passing_thread(self._warm_start)
         self.model_config = recipe.model.model_copy(update={"name": str(self.warm)})
 
     def search(self, query: str) -> list[Passage]:
         return [hit.passage for hit in self._index.search([query], self.recipe.index.top_k)[0]]
 
     def model(self) -> PreTrainedModel:
-        return load_model(self.model_config).to(device())
+        return in_a_passing_thread(lambda: load_model(self.model_config).to(device()))
 
     def engine(self, model: PreTrainedModel | None = None) -> TorchEngine:
-        return TorchEngine(model or self.model(), self.codec, self.recipe.generator)
+        return in_a_passing_thread(
+            lambda: TorchEngine(model or self.model(), self.codec, self.recipe.generator)
+        )
 
     def learner(self, model: PreTrainedModel, **changes: object) -> Learner:
         if not dist.is_initialized():
@@ -75,7 +79,9 @@ class Workload:
             self.recipe.learner.model_copy(update=changes),
             self.recipe.generator.temperature,
         )
-        return Learner(model, config, self.recipe.loss, temperature, device=device())
+        return in_a_passing_thread(
+            lambda: Learner(model, config, self.recipe.loss, temperature, device=device())
+        )
 
     def problems(self, batch: int, size: int | None = None) -> list[Problem]:
         return random.Random(batch).sample(self.splits["train"], size or self.recipe.flow.groups_per_step)
@@ -91,13 +97,20 @@ class Workload:
             assign_advantages(group, self.recipe.advantage)
         return Timed(seconds, groups)
 
+    def grow_once(self, engine: Engine, expansion: Expansion, problems: Sequence[Problem]) -> Timed:
+        """The engine's threads end with it, so that they cannot slow another side."""
+        with closing(engine):
+            return in_a_passing_thread(lambda: asyncio.run(self.grow(engine, expansion, problems)))
+
     def exact_match(self, weights: dict[str, torch.Tensor], questions: int | None = None) -> float:
         """On the held-out questions. Every side's weights are judged by this same engine."""
         model = self.model()
-        assert not model.load_state_dict(weights, strict=False).unexpected_keys
-        agent = Agent(self.engine(model), self.env, 0)
-        asked = together(predict(agent, each) for each in self.splits["test"][:questions])
-        return fmean(each.em for each in asyncio.run(asked))
+        assert not in_a_passing_thread(lambda: model.load_state_dict(weights, strict=False)).unexpected_keys
+        with closing(self.engine(model)) as engine:
+            asked = together(
+                predict(Agent(engine, self.env, 0), each) for each in self.splits["test"][:questions]
+            )
+            return fmean(each.em for each in asyncio.run(asked))
 
     def overrides(self, folder: Path) -> list[str]:
         """For `raypipe train`, from the same warm start and with no evaluation."""

@@ -3,17 +3,30 @@
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+T = TypeVar("T")
+
 _LOOK_EVERY_S = 0.02
 _LINGER_S = 0.15  # A process that has run a layer will probably run another.
 _LONGEST_HOLD_S = 3600
+
+
+def in_a_passing_thread(work: Callable[[], T]) -> T:
+    """For work with torch in a process whose main work is in another thread.
+
+    Each thread that computes keeps a team of OpenMP threads for as long as it lives. Once those outnumber
+    the cores, they all sleep between operations, and a pass of a small model takes over twice as long.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
 
 
 class CoreShare:

@@ -1,7 +1,7 @@
 """Starts the engine that a recipe names."""
 
 from raypipe.config.recipe import GeneratorConfig, ModelConfig
-from raypipe.cores import CoreShare
+from raypipe.cores import CoreShare, in_a_passing_thread
 from raypipe.engines.base import NO_WEIGHTS, Engine
 from raypipe.engines.torch_engine import TorchEngine
 from raypipe.engines.vllm_engine import VllmEngine
@@ -24,7 +24,11 @@ def start_engine(
     """
     if config.engine == "vllm":
         return VllmEngine(model, codec, config, context, is_fixed)
-    loaded = load_model(model).to(pick_device(model.device))
-    if cores:
-        cores.follow(loaded)
-    return TorchEngine(loaded, codec, config, 0 if is_fixed else NO_WEIGHTS, is_exact)
+
+    def start() -> TorchEngine:
+        loaded = load_model(model).to(pick_device(model.device))
+        if cores:
+            cores.follow(loaded)
+        return TorchEngine(loaded, codec, config, 0 if is_fixed else NO_WEIGHTS, is_exact)
+
+    return in_a_passing_thread(start)

@@ -68,6 +68,7 @@ class Scorer(nn.Module):
                 tree_attention.NAME,
                 {"tree_plan": tree_attention.TreePlan.of(pack, self.model.dtype)},
             )
+            mask = torch.empty(1, 1, 0, 0)  # Unused, but it keeps transformers from making one.
         elif self._uses_flex and not pack.is_chain():
             attention, spare = "flex_attention", -size % BLOCK  # Each spare token attends to itself alone.
             mask = block_mask(self._tensor([*pack.subtree_ends(), *range(size + 1, size + spare + 1)]))

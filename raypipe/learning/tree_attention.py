@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from raypipe.learning.packing import Pack
 
@@ -53,12 +53,16 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
-    tree_plan: TreePlan,
+    tree_plan: TreePlan | None = None,
     scaling: float | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
+    if tree_plan is None:  # So that the model can still be called as any other.
+        return AttentionInterface()["sdpa"](
+            module, query, key, value, attention_mask, scaling=scaling, **others
+        )
     heads, shared, width = query.shape[1], key.shape[1], query.shape[3]
     counts = [len(mask) * _BLOCK for mask in tree_plan.masks]
     sizes = [len(mask) * mask.shape[2] for mask in tree_plan.masks]
@@ -94,3 +98,4 @@ class _Gather(torch.autograd.Function):
 
 
 AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
