@@ -38,6 +38,8 @@ def share_of_cores(layout: Layout, run: str, name: str) -> "CoreShare | None":
     recipe, context = layout.recipe, ray.get_runtime_context()
     if recipe.model.device != "cpu" or recipe.run.deterministic or recipe.generator.engine != "torch":
         return None
+    if layout.scorer and not layout.scorer.gpus and not (recipe.llm_judge and recipe.llm_judge.url):
+        return None  # A judge's model on these cores takes a fixed share.
     return CoreShare(Path(context.get_temp_dir(), context.get_session_name(), run), name, int(_cores_here()))
 
 

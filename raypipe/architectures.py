@@ -11,6 +11,11 @@ def has_only_attention(model_class: type[PreTrainedModel], config: Any) -> bool:
     return not model_class._is_stateful and layers <= {"full_attention", "sliding_attention"}
 
 
+def has_biases(model: PreTrainedModel) -> bool:
+    """With a bias on its keys, as in Qwen2, a model's attention scores are too large for bf16 to hold."""
+    return any(name.endswith(".bias") for name, _ in model.named_parameters())
+
+
 def cache_numbers_a_token(config: Any) -> int:
     """The keys and values of one token, in all layers."""
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
+from raypipe.architectures import has_biases
 from raypipe.engines.packed_linear import pack_linears
 
 
@@ -34,7 +35,7 @@ class SlotModel:
         self._model = model.eval().requires_grad_(False)
         self._head: Any = model.get_output_embeddings()
         self._packed = pack_linears(model)
-        self._capacity = capacity
+        self._capacity, self._has_biases = capacity, has_biases(model)
         self._layers: dict[int, Tensor] = {}
         self._hidden = self._head.weight.new_empty(capacity, self._head.in_features)
 
@@ -45,9 +46,8 @@ class SlotModel:
     def load(self, weights: Mapping[str, Tensor]) -> None:
         for name, value in weights.items():
             self._parameters[name].copy_(value)
-        changed = {
-            id(self._parameters[name]) for name in weights
-        }  # A tied output layer has no name of its own.
+        # By identity, since a tied output layer has no name of its own.
+        changed = {id(self._parameters[name]) for name in weights}
         for linear in self._packed:
             if id(linear.weight) in changed:
                 linear.refresh()
@@ -65,11 +65,13 @@ class SlotModel:
             positions += range(start, len(span.slots))
             slots += span.slots[start:]
         written = torch.tensor(slots, device=device)
+        # On a CPU, the fused kernel takes up to twice as long in bf16, but it keeps the scores in fp32.
+        is_fused = device.type != "cpu" or self._hidden.dtype != torch.bfloat16 or self._has_biases
         output = self._model.base_model(
             input_ids=torch.tensor([tokens], device=device),
             position_ids=torch.tensor([positions], device=device),
             use_cache=False,
-            slot_plan=_Plan(self._layers, self._capacity, written, _blocks(spans, device)),
+            slot_plan=_Plan(self._layers, self._capacity, written, _blocks(spans, device, is_fused)),
         )
         self._hidden[written] = output.last_hidden_state[0]
 
@@ -87,7 +89,8 @@ class SlotModel:
 class _Block:
     """Spans of about one length, padded so that one attention call serves them all."""
 
-    def __init__(self, spans: list[tuple[int, Span]], device: torch.device) -> None:
+    def __init__(self, spans: list[tuple[int, Span]], device: torch.device, is_fused: bool) -> None:
+        self._is_fused = is_fused
         starts = np.array([[start] for start, _ in spans])
         counts = np.array([[len(span.tokens)] for _, span in spans])
         lengths = np.array([[len(span.slots)] for _, span in spans])
@@ -116,13 +119,11 @@ class _Block:
         folded = folded.transpose(1, 2).reshape(rows, shared, repeats * count, width)
         if window not in self._masks:
             self._masks[window] = self._mask(window, query.dtype).repeat(1, 1, repeats, 1)
-        if (
-            query.is_cpu and query.dtype == torch.bfloat16
-        ):  # There the fused kernel takes up to twice as long.
+        if self._is_fused:
+            output = scaled_dot_product_attention(folded, key, value, self._masks[window], scale=scale)
+        else:
             scores = (key @ folded.mT).mT if count == 1 else folded @ key.mT
             output = torch.add(self._masks[window], scores, alpha=scale or width**-0.5).softmax(-1) @ value
-        else:
-            output = scaled_dot_product_attention(folded, key, value, self._masks[window], scale=scale)
         output = output.reshape(rows, heads, count, width).transpose(1, 2)
         return output.reshape(-1, heads, width).index_select(0, self.real_rows)
 
@@ -138,13 +139,13 @@ def _rounded_up(size: int, unit: int) -> int:
     return size + -size % unit
 
 
-def _blocks(spans: list[Span], device: torch.device) -> list[_Block]:
+def _blocks(spans: list[Span], device: torch.device, is_fused: bool) -> list[_Block]:
     alike: dict[int, list[tuple[int, Span]]] = defaultdict(list)
     start = 0
     for span in spans:
         alike[len(span.tokens).bit_length()].append((start, span))
         start += len(span.tokens)
-    return [_Block(members, device) for members in alike.values()]
+    return [_Block(members, device, is_fused) for members in alike.values()]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from raypipe.architectures import has_only_attention, head_width
+from raypipe.architectures import has_biases, has_only_attention, head_width
 from raypipe.learning import tree_attention
 from raypipe.learning.head import Head
 from raypipe.learning.packing import Pack
@@ -36,7 +36,7 @@ class Scorer(nn.Module):
         self.device = device
         self._head = Head(model.get_output_embeddings())
         self._uses_flex = attention == "flex" or (attention == "auto" and _can_flex(model, device))
-        self._uses_blocks = attention == "auto" and device == "cpu" and model._supports_attention_backend
+        self._uses_blocks = attention == "auto" and device == "cpu" and _can_use_blocks(model)
         self._fused_attention = "sdpa" if model._supports_sdpa else "eager"
         window = getattr(model.config, "sliding_window", None) or float("inf")
         # The longest path that the tree mask serves exactly.
@@ -64,10 +64,8 @@ class Scorer(nn.Module):
         attention, plan = self._fused_attention, {}
         mask: Any = None
         if self._uses_blocks and max(pack.positions) < min(_DEEPEST_UNFUSED, self.longest_shared):
-            attention, plan = (
-                tree_attention.NAME,
-                {"tree_plan": tree_attention.TreePlan.of(pack, self.model.dtype)},
-            )
+            attention = tree_attention.NAME
+            plan = {"tree_plan": tree_attention.TreePlan.of(pack, self.model.dtype)}
             mask = torch.empty(1, 1, 0, 0)  # Unused, but it keeps transformers from making one.
         elif self._uses_flex and not pack.is_chain():
             attention, spare = "flex_attention", -size % BLOCK  # Each spare token attends to itself alone.
@@ -85,6 +83,10 @@ class Scorer(nn.Module):
 
     def _tensor(self, values: list[int]) -> Tensor:
         return torch.tensor(values, device=self.device)
+
+
+def _can_use_blocks(model: PreTrainedModel) -> bool:
+    return model._supports_attention_backend and not (model.dtype == torch.bfloat16 and has_biases(model))
 
 
 def _can_flex(model: PreTrainedModel, device: str) -> bool:

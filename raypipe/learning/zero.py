@@ -33,8 +33,7 @@ class ZeroOptimizer:
         )
         self.engine = _initialize(scorer, config, self._adam)
         self._fragments = _deepspeed(self._device).utils
-        self._sums_apart = type(self.engine.optimizer).__name__ == "BF16_Optimizer"  # in fp32
-        if dist.get_world_size() == 1 and self._sums_apart:
+        if dist.get_world_size() == 1 and type(self.engine.optimizer).__name__ == "BF16_Optimizer":
             self.engine.enable_backward_allreduce = False  # It would only copy the whole gradient and back.
 
     def forward(self, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -44,8 +43,6 @@ class ZeroOptimizer:
     def backward(self, loss: Tensor) -> None:
         """Add to the gradient, which is the sum over all calls on all ranks."""
         self.engine.backward(loss * dist.get_world_size())  # DeepSpeed averages over the ranks.
-        for parameter in self._parameters.values() if self._sums_apart else ():
-            parameter.grad = None  # DeepSpeed would fill it with zeros, for the next pass to add to.
 
     def step(self, lr: float) -> float | None:
         """Returns the gradient's norm, or None if it was not finite and nothing was changed."""

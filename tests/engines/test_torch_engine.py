@@ -9,8 +9,11 @@ import torch
 from raypipe.agent import together
 from raypipe.config.recipe import GeneratorConfig
 from raypipe.engines.sampling import sample
+from raypipe.engines.slot_model import SlotModel
 from raypipe.engines.torch_engine import TorchEngine
 from raypipe.errors import RunError
+from raypipe.learning.packing import Path, pack_paths
+from raypipe.learning.scorer import Scorer
 from tests.engines.requests import PROMPT, reciting, request
 from tests.tiny import VOCABULARY, plain_scores, tiny_model
 
@@ -124,3 +127,16 @@ def test_in_bf16_an_update_reaches_every_packed_weight_and_the_tied_output_layer
         return await engine.generate(request())
 
     assert [asyncio.run(updated())] == run_all(engine_of(codec, new), [request()])
+
+
+@torch.no_grad()
+def test_in_bf16_a_large_bias_on_the_keys_does_not_round_the_attention_away():
+    """As in Qwen2.5. It lies on the slowest rotation, and so adds much the same to each score."""
+    model, ids = tiny_model("qwen2", rope_parameters={"rope_theta": 1e12}).bfloat16(), PROMPT * 3
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.bias[7::8] = 256
+        layer.self_attn.q_proj.bias[7::8] = 16
+    expected = pytest.approx(plain_scores(model, ids[:1], ids[1:]), abs=0.1)
+    (pack,) = pack_paths([Path(ids, list(range(1, len(ids))), [], 1.0)], len(ids))
+    assert Scorer(model)(pack, 1.0)[0].tolist() == expected
+    assert SlotModel(model, 1024).score(ids) == expected

@@ -134,8 +134,9 @@ def test_a_death_in_a_save_and_then_a_full_disk_leave_the_last_good_checkpoint(s
 
 
 def test_a_second_process_is_refused_and_sigterm_saves_and_leaves(story):
+    """Step 3 is kept as the last before a warning: this model's rewards never differ."""
     assert "is in use by process" in story.second
-    assert (story.stopped_end, story.saved_when_stopped) == ((130, "interrupted", "KILLED"), [0, 11])
+    assert (story.stopped_end, story.saved_when_stopped) == ((130, "interrupted", "KILLED"), [0, 3, 11])
     assert "Traceback" not in story.stopped.stderr
 
 
