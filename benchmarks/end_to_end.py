@@ -1,14 +1,14 @@
 """`raypipe train quickstart` against TRL's GRPOTrainer: 48 paths a step, from one warm start.
 
-The ratio is of paths a second over the first steps. Start-up is given apart. `sources` puts our savings in
-one at a time, in one process. Last, each side trains until it reaches the same held-out exact match.
+The ratio is of paths a second over the first steps. Start-up is given apart. In the first round each side
+goes on, to find when it reaches the same held-out exact match. `sources` puts our savings in one at a time.
 """
 
 import json
 import subprocess
-import sys
 import tempfile
 import time
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
@@ -31,15 +31,15 @@ SAVINGS = ("none", "engine", "skipping", "packing", "trees")
 
 def trl(seed: int, steps: int, target: float = 0.0) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
-        out, started = Path(scratch, "out.json"), time.monotonic()
+        out, started = Path(scratch, "out.json"), time.time()
         flags = [f"--seed={seed}", f"--steps={steps}", f"--target={target}", f"--every={EVERY}"]
         flags += [f"--micro-batch={given.trl_micro_batch}"]
         subprocess.run([peers, CHECKOUT / "benchmarks/trl_side.py", out, *flags], check=True)
         found = json.loads(out.read_text())
-    clock = list(accumulate(found["seconds"]))
     return {
-        "clock": clock,
-        "other_s": time.monotonic() - started - clock[-1],
+        "clock": list(accumulate(found["seconds"])),
+        "start_s": found["began_at"] - started,
+        "sampling_share": sum(found["sampling_s"]) / sum(found["seconds"]),
         "exact_match": {int(step): value for step, value in found["exact_match"].items()},
     }
 
@@ -53,12 +53,13 @@ def ours(recipe: str, seed: int, steps: int, target: float = 0.0) -> dict:
         for checkpoint in trained.run.checkpoints() if target else ():
             if checkpoint.step % EVERY == 0 and max(scores.values(), default=0) < target:
                 scores[checkpoint.step] = work.exact_match(dict(checkpoint.weights()))
-    return {"clock": trained.clock[:steps], "other_s": trained.start_s, "exact_match": scores}
+    return {"clock": trained.clock[:steps], "start_s": trained.start_s, "exact_match": scores}
 
 
 def sources(batch: int) -> dict[str, float]:
     """The seconds of a synchronous step, with each saving and all before it."""
     problems, chains = work.problems(batch, 1 if given.quick else None), RandomBranches(PATHS)
+    work.grow_once(GenerateEngine(work.model(), work.codec), chains, problems[:1])  # For its kernels.
     slow = work.grow_once(GenerateEngine(work.model(), work.codec), chains, problems)
     quick = work.grow_once(work.engine(), chains, problems)
     trees = work.grow_once(work.engine(), make_expansion(work.recipe.expansion), problems)
@@ -69,7 +70,8 @@ def sources(batch: int) -> dict[str, float]:
             in_a_passing_thread(lambda: learner.step(groups, lr=0.0))
             return time.monotonic() - started
 
-    learn(trees.groups, pack_paths)  # Kernels are made, and memory is claimed, on first use.
+    for packer in (pack_paths, one_at_a_time):  # Kernels are made, and memory is claimed, on first use.
+        learn(skip_nothing(trees.groups[:1]), packer)
     unskipped = learn(skip_nothing(quick.groups), one_at_a_time)
     seconds = [slow.seconds + unskipped, quick.seconds + unskipped]
     seconds += [quick.seconds + learn(quick.groups, packer) for packer in (one_at_a_time, pack_paths)]
@@ -87,6 +89,7 @@ if __name__ == "__main__":
     flags.add_argument(
         "--target", type=float, default=0.7, help="the exact match to reach; 0 leaves that out"
     )
+    flags.add_argument("--most-steps", type=int, default=16, help="in which to reach it")
     flags.add_argument("--trl-micro-batch", type=int, default=8)
     peers, given, work = peer_python(".venv-peers", "setup-peers"), begin(flags), Workload()
     steps, paths = 1 if given.quick else EVERY, PATHS * work.recipe.flow.groups_per_step
@@ -95,21 +98,24 @@ if __name__ == "__main__":
         "our_trees": lambda *rest: ours("quickstart", *rest),
         "our_chains": lambda *rest: ours("quickstart-grpo", *rest),
     }
-    timed = in_turn(
-        {name: lambda seed, side=side: side(seed, steps) for name, side in sides.items()}, given.rounds
-    )
-    speeds = {name: paths * steps / fmean(each["clock"][-1] for each in runs) for name, runs in timed.items()}
+    target = 0 if given.quick else given.target
+
+    def turn(name: str, seed: int) -> dict:
+        return (
+            sides[name](seed, given.most_steps, target) if target and not seed else sides[name](seed, steps)
+        )
+
+    timed = in_turn({name: partial(turn, name) for name in sides}, given.rounds)
+    speeds = {
+        name: paths * steps / fmean(each["clock"][steps - 1] for each in runs) for name, runs in timed.items()
+    }
     figures = {
         "ratio_of_chains": speeds["our_chains"] / speeds["trl"],
         "paths_a_second": speeds,
-        "start_up_s": {name: fmean(each["other_s"] for each in runs) for name, runs in timed.items()},
+        "start_up_s": {name: fmean(each["start_s"] for each in runs) for name, runs in timed.items()},
     }
-    print(figures, file=sys.stderr)
-    if given.target and not given.quick:
-        figures[f"time_to_{given.target}"] = {
-            name: time_to(given.target, side(0, work.recipe.run.steps // 2, given.target))
-            for name, side in sides.items()
-        }
+    if target:
+        figures[f"time_to_{target}"] = {name: time_to(target, runs[0]) for name, runs in timed.items()}
     learner = work.learner(work.model())
     ladders = [sources(batch) for batch in range(given.rounds)]
     figures["sources"] = {name: fmean(each[name] for each in ladders) for name in SAVINGS}

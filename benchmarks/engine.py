@@ -31,7 +31,7 @@ if __name__ == "__main__":
     async def start_vllm() -> VllmEngine:
         return VllmEngine(work.model_config, work.codec, roomy, recipe.env.max_context_tokens, is_fixed=True)
 
-    def speed(name: str, batch: int) -> float:
+    def speed(name: str, batch: int, size: int | None = size) -> float:
         task = make_expansion(recipe.expansion), work.problems(batch, size)
         if name == "vllm":
             timed = loop.run_until_complete(work.grow(vllm, *task))
@@ -43,8 +43,8 @@ if __name__ == "__main__":
 
     engines = ("ours", "vllm", "generate")
     with closing(loop.run_until_complete(start_vllm())) as vllm:
-        for name in engines[:2]:
-            speed(name, batch=999)  # Kernels are made on first use.
+        for name in engines:
+            speed(name, batch=999, size=2)  # Kernels are made on first use.
         speeds = in_turn({name: partial(speed, name) for name in engines}, given.rounds)
     over = {name: [a / b for a, b in zip(speeds["ours"], speeds[name], strict=True)] for name in engines}
     report(

@@ -48,12 +48,13 @@ def matrix_peak(dtype: torch.dtype) -> float:
 def measure(learner: learning.Learner, groups: list[Group], rounds: int, sizes: tuple[int, int]) -> dict:
     groups, figures = skip_nothing(groups), {}
 
-    def step(packer: object) -> float:
+    def step(packer: object, count: int | None = None) -> float:
         learning.pack_paths, started = packer, time.monotonic()
-        figures[packer] = learner.step(groups, lr=0.0)
+        figures[packer] = learner.step(groups[:count], lr=0.0)
         return time.monotonic() - started
 
-    step(pack_paths)  # Kernels are made on first use.
+    for packer in (pack_paths, one_at_a_time):
+        step(packer, 1)  # Kernels are made on first use.
     seconds = in_turn({"packed": lambda _: step(pack_paths), "paths": lambda _: step(one_at_a_time)}, rounds)
     tokens, (body, head) = figures[pack_paths], sizes
     paths = [Path.of(nodes, 0) for group in groups for nodes in group.kept_paths()]
@@ -69,7 +70,7 @@ def measure(learner: learning.Learner, groups: list[Group], rounds: int, sizes: 
 
 if __name__ == "__main__":
     given, work, shapes = begin(parser(__doc__, rounds=2)), Workload(), {}
-    model, problems = work.model(), work.problems(0, 1 if given.quick else None)
+    model, problems = work.model(), work.problems(0, 1 if given.quick else 4)
     recorded = {name: work.grow_once(work.engine(), shape, problems).groups for name, shape in SHAPES.items()}
     sizes = model.num_parameters(exclude_embeddings=True), model.get_output_embeddings().weight.numel()
     peak, learner = matrix_peak(model.dtype) / 1e9, work.learner(model)

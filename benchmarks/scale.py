@@ -26,14 +26,15 @@ from raypipe.runs.layout import lay_out
 from raypipe.runs.resuming import Start
 
 PROCESSES, JUDGES = 4, 2
-ROLES = ("Queue", "WeightStore", "Judge", "Host", "Generators")
+ROLES = ("Queue", "WeightStore", "Judge", "Host", "Generators", "raylet", "gcs_server")
 
 
 def cpu_seconds() -> dict[str, float]:
     spent = dict.fromkeys(ROLES, 0.0)
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            if (role := "".join(process.cmdline()).removeprefix("ray::").partition(".")[0].strip()) in spent:
+            title = "".join(process.cmdline()).removeprefix("ray::").partition(".")[0].strip()
+            if (role := title if title in spent else process.name()) in spent:
                 spent[role] += sum(process.cpu_times()[:2])
     return spent
 

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 
 from sides import CHECKOUT
@@ -17,27 +16,25 @@ from raypipe.runs.stored import StoredRun
 class Trained:
     run: StoredRun
     steps: list[dict[str, float]]
-    start_s: float  # from the command to the first published weights
-
-    @property
-    def clock(self) -> list[float]:
-        """At the end of each step, from the first published weights. Saving checkpoints is left out."""
-        return list(accumulate(step["time/step_s"] for step in self.steps))
+    clock: list[float]  # at the end of each step, from the first published weights
+    start_s: float  # from the command to the first rollout
 
 
 def train(recipe: str, overrides: list[str], folder: Path, stop_after: int | None = None) -> Trained:
-    command, started = [sys.executable, "-m", "jobs.train", recipe, *overrides], time.time()
-    with subprocess.Popen(
-        command, cwd=CHECKOUT, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-    ) as job:
-        said, first_step_at = [], None
-        for line in job.stderr:
-            said.append(line)
-            first_step_at = first_step_at or ("step 1/" in line and time.time())
-            if f"step {stop_after}/" in line:
-                job.send_signal(signal.SIGTERM)
+    said, log = folder / "said", folder / "run/run.log"
+    command, started = [sys.executable, "-m", "jobs.train", recipe, *overrides], time.monotonic()
+    with said.open("w") as out, subprocess.Popen(command, cwd=CHECKOUT, stdout=out, stderr=out) as job:
+
+        def wait_for(text: str, path: Path) -> None:
+            while job.poll() is None and not (path.exists() and text in path.read_text(errors="replace")):
+                time.sleep(0.2)
+
+        wait_for("generator-0: sampling", log)
+        start_s = time.monotonic() - started
+        wait_for(f"step {stop_after}/", said)
+        job.send_signal(signal.SIGTERM)
     if job.returncode not in (0, 130):
-        sys.exit("".join(said))
+        sys.exit(said.read_text())
     run = StoredRun(str(folder / "run"))
-    steps = [line for step, line in run.metrics().items() if step]
-    return Trained(run, steps, first_step_at - steps[0]["time/step_s"] - started)
+    first, *steps = run.metrics().values()
+    return Trained(run, steps, [step["time/elapsed_s"] - first["time/elapsed_s"] for step in steps], start_s)

@@ -26,11 +26,12 @@ class Clock(TrainerCallback):
 
     def __init__(self) -> None:
         self.seconds: list[float] = []
+        self.began_at = 0.0
         self.sampling_s: list[float] = []
         self.exact_match: dict[int, float] = {}
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._started = time.monotonic()
+        self._started, self.began_at = time.monotonic(), self.began_at or time.time()
 
     def on_step_end(self, _: Any, state: Any, control: Any, model: Any, **__: Any) -> None:
         self.seconds.append(time.monotonic() - self._started)
@@ -70,13 +71,8 @@ def reward(scored: list[float], **_: Any) -> list[float]:
 if __name__ == "__main__":
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("out", type=Path)
-    for option, default in {
-        "--steps": 2,
-        "--seed": 0,
-        "--every": 4,
-        "--micro-batch": 8,
-        "--target": 0.0,
-    }.items():
+    defaults = {"--steps": 2, "--seed": 0, "--every": 4, "--micro-batch": 8, "--target": 0.0}
+    for option, default in defaults.items():
         flags.add_argument(option, type=type(default), default=default)
     given, work, clock = flags.parse_args(), Workload(), Clock()
     recipe, model = work.recipe, work.model()
