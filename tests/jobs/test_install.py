@@ -65,8 +65,9 @@ def test_a_wheel_trains_the_quickstart_with_no_compiler_at_hand(tmp_path):
 @pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="needs a git checkout")
 def test_an_install_from_git_trains(tmp_path, model_folder):
     raypipe = install(f"git+{CHECKOUT.as_uri()}", tmp_path)
-    words = call(
-        raypipe, "train", "quickstart", *tiny_overrides(model_folder, "run", "run.steps=2"), cwd=tmp_path
+    settings = tiny_overrides(
+        model_folder, "run", "run.steps=2", "warm_start=null", "env.max_action_tokens=4"
     )
+    words = call(raypipe, "train", "quickstart", *settings, cwd=tmp_path)
     assert "Trained 2 steps" in words
     assert "Try next" in words
