@@ -3,6 +3,7 @@
 Everything here spans the ranks of torch's default process group: each must make the same calls, in order.
 """
 
+import gc
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -137,7 +138,11 @@ def _initialize(scorer: Scorer, config: LearnerConfig, adam: torch.optim.Optimiz
     buffers = {name: buffer.clone() for name, buffer in scorer.named_buffers()}
     if config.zero == 3:  # Each tensor goes to the device and is sharded before the next.
         deepspeed.zero.Init(module=scorer, config_dict_or_path=settings)
-    engine = deepspeed.initialize(model=scorer, optimizer=adam, config=settings)[0]
+    gc.freeze()  # In bf16 DeepSpeed collects four times, which over all that is imported takes seconds.
+    try:
+        engine = deepspeed.initialize(model=scorer, optimizer=adam, config=settings)[0]
+    finally:
+        gc.unfreeze()
     # DeepSpeed casts buffers too, and rotary frequencies in bf16 are not the sampler's.
     for name, buffer in scorer.named_buffers():
         buffer.data = buffers[name].to(scorer.device)

@@ -57,7 +57,7 @@ def test_a_large_learners_memory_follows_its_sharding_with_no_weights_at_hand(
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2"} | shape | heads))
     (tmp_path / "model.safetensors").touch()
     common = [f"model.name={tmp_path}", "model.device=cuda", "learner.workers=8", "learner.recompute=true"]
-    _, answer, roles = plan("quickstart", *common, *settings)
+    _, answer, roles = plan("quickstart", *common, "learner.micro_batch_tokens=384", *settings)
     assert "7,615,616,512" in answer["checks"]["model"]["detail"] or "lora" in settings[0]  # Qwen2.5-7B
     assert roles["learner"]["gpus"] == 1
     assert 0 < roles["learner"]["gpu_memory_gb"] - 7.616 * bytes_a_parameter < 1.5
