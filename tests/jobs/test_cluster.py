@@ -213,8 +213,10 @@ def test_both_jobs_stand_side_by_side_on_the_mlflow_server(cluster, story):
 
 
 def test_what_cannot_be_placed_fails_by_the_deadline_with_the_role_and_the_resource(cluster, submit):
-    """Pitfall 17."""
-    job = submit("gpu", "model.device=cuda", "generator.engine=torch", "cluster.placement_s=10")
+    """Pitfall 17. It has no retriever on Serve, whose start may itself outlast so short a deadline."""
+    (cluster.folder / "project/tool.py").write_text("class Tool:\n    def search(self, query): return ''")
+    settings = ["model.device=cuda", "generator.engine=torch", "retriever={kind: plugin, file: tool.py}"]
+    job = submit("gpu", *settings, "cluster.placement_s=10")
     assert job.process.wait(400) == 1
     assert re.search(r"The (generator|learner) could not be placed.* = 10 s.*0 of 0 GPU free", job.output())
     assert job.summary()["status"] == "failed"

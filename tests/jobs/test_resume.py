@@ -25,6 +25,7 @@ SETTINGS = [
     *("run.deterministic=true", "flow.max_staleness=0", "flow.groups_per_step=2", "run.steps=14"),
     *("run.checkpoint_every=3", "run.keep_checkpoints=1", "eval.every=2", "eval.limit=2"),
     *("warm_start.epochs=2", "expansion.branches=1", "loss.kl=0.01", "loss.entropy=0.1"),
+    *("env.max_action_tokens=16", "env.max_turns=1", "expansion.trees=1"),
 ]
 # The learner dies in its first save of step 6, finds the disk full in its second, and waits where told to.
 FAULTS = """
@@ -46,7 +47,14 @@ module.Folder.write = faulty
 
 
 @pytest.fixture(scope="module")
-def alone(model_folder, tmp_path_factory):
+def settings(tmp_path_factory):
+    demonstrations = tmp_path_factory.mktemp("demonstrations") / "short.jsonl"
+    demonstrations.write_text('{"question": "q", "searches": [], "answer": "a"}')
+    return [*SETTINGS, f"warm_start.file={demonstrations}"]
+
+
+@pytest.fixture(scope="module")
+def alone(model_folder, tmp_path_factory, settings):
     folder = tmp_path_factory.mktemp("alone")
     # The suite's own switches are removed, so that the run must set them itself.
     switches = ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_USAGE_STATS_ENABLED", "GLOO_SOCKET_IFNAME"]
@@ -54,7 +62,7 @@ def alone(model_folder, tmp_path_factory):
     wrapper = ["env", *(f"--unset={name}" for name in switches)]
     if shutil.which("strace"):
         wrapper += ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", str(folder / "calls")]
-    run = LocalRun(model_folder, folder, "--json", *SETTINGS, wrapper=wrapper)
+    run = LocalRun(model_folder, folder, "--json", *settings, wrapper=wrapper)
     assert run.end() == (0, "finished", "FINISHED"), run.stderr
     return run
 
@@ -78,14 +86,14 @@ def test_a_local_run_stays_on_loopback(alone):
 
 
 @pytest.fixture(scope="module")
-def story(model_folder, tmp_path_factory):
+def story(model_folder, tmp_path_factory, settings):
     folder, port, seen = tmp_path_factory.mktemp("resumed"), free_port(), SimpleNamespace()
     plant(folder, {"raypipe.storage": FAULTS.format(folder=str(folder))})
 
     def launch():
         uri = f"tracking.uri=http://127.0.0.1:{port}"
         return LocalRun(
-            model_folder, folder, *SETTINGS, uri, PYTHONPATH=str(folder), MLFLOW_HTTP_REQUEST_MAX_RETRIES="0"
+            model_folder, folder, *settings, uri, PYTHONPATH=str(folder), MLFLOW_HTTP_REQUEST_MAX_RETRIES="0"
         )
 
     def held_at(step):
