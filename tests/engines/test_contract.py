@@ -83,8 +83,11 @@ def gap(model, asked, completion):
 
 
 def engines(*variants):
+    def marks(kind, variant):
+        return [pytest.mark.vllm] * (kind == "vllm") + [pytest.mark.variant] * (variant == "parallel")
+
     return [
-        pytest.param((kind, variant), id=f"{kind}-{variant}", marks=[pytest.mark.vllm] * (kind == "vllm"))
+        pytest.param((kind, variant), id=f"{kind}-{variant}", marks=marks(kind, variant))
         for kind in ("torch", "vllm")
         for variant in variants
         if (kind, variant) != ("torch", "parallel")

@@ -62,6 +62,7 @@ def test_a_wheel_trains_the_quickstart_with_no_compiler_at_hand(tmp_path):
     assert Path(summary["dir"]).parent == tmp_path / "runs"
 
 
+@pytest.mark.variant
 @pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="needs a git checkout")
 def test_an_install_from_git_trains(tmp_path, model_folder):
     raypipe = install(f"git+{CHECKOUT.as_uri()}", tmp_path)

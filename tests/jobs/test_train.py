@@ -79,8 +79,8 @@ module.{method} = broken
     ("module", "method"),
     [
         ("raypipe.engines.slot_model", "SlotModel.compute"),
-        ("raypipe.rewards.answers", "AnswerReward.score"),
-        ("raypipe.retrieval.bm25", "Bm25Ranker.load"),
+        pytest.param("raypipe.rewards.answers", "AnswerReward.score", marks=pytest.mark.variant),
+        pytest.param("raypipe.retrieval.bm25", "Bm25Ranker.load", marks=pytest.mark.variant),
     ],
     ids=["generator", "judge", "retriever"],
 )
@@ -139,7 +139,9 @@ def test_training_on_a_gpu_keeps_the_sampler_at_the_learners_weights(tmp_path, s
     ("settings", "most_gap"),
     [
         (["learner.workers=2", "learner.zero=3", "learner.recompute=true"], 1e-3),
-        (["model.lora.rank=8", "model.precision=bf16", "learner.lr=0.01"], 0.05),
+        pytest.param(
+            ["model.lora.rank=8", "model.precision=bf16", "learner.lr=0.01"], 0.05, marks=pytest.mark.variant
+        ),
     ],
     ids=["tied embeddings from zero 3", "lora"],
 )
