@@ -16,6 +16,8 @@ from pathlib import Path
 from statistics import median
 
 import psutil
+import ray
+from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 from tests.audit import audit
 from tests.processes import TITLES, processes_of
@@ -122,14 +124,12 @@ def soak(run: Run, steps: int) -> dict:
         run.reach(step)
         for name, size in sizes(run).items():
             samples.setdefault(name, []).append(size / 1e6)
+    ray.shutdown()  # Or the end of the run's Ray would end this process too.
     assert run.driver.wait(300) == 0
     return {name: [median(values[10:20]), median(values[-10:])] for name, values in samples.items()}
 
 
 def sizes(run: Run) -> dict[str, float]:
-    import ray
-    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
-
     memory, disk, address = 0, Counter(), None
     for process in (run.driver, *run.driver.children(recursive=True)):
         with suppress(psutil.Error):

@@ -84,7 +84,7 @@ if __name__ == "__main__":
             scratch,
             use_cpu=device() == "cpu",
             bf16=sampler is not None,  # Over fp32 master weights, as ours.
-            activation_checkpointing=False,
+            gradient_checkpointing=False,
             beta=0.0,
             num_generations=PATHS,
             per_device_train_batch_size=given.micro_batch,
