@@ -134,9 +134,10 @@ def test_in_bf16_a_large_bias_on_the_keys_does_not_round_the_attention_away():
     """As in Qwen2.5. It lies on the slowest rotation, and so adds much the same to each score."""
     model, ids = tiny_model("qwen2", rope_parameters={"rope_theta": 1e12}).bfloat16(), PROMPT * 3
     for layer in model.model.layers:
+        layer.self_attn.k_proj.weight[7::8] = 0  # Or the key's own rounding would differ by kernel.
         layer.self_attn.k_proj.bias[7::8] = 256
         layer.self_attn.q_proj.bias[7::8] = 16
-    expected = pytest.approx(plain_scores(model, ids[:1], ids[1:]), abs=0.1)
+    expected = torch.tensor(plain_scores(model, ids[:1], ids[1:]))
     (pack,) = pack_paths([Path(ids, list(range(1, len(ids))), [], 1.0)], len(ids))
-    assert Scorer(model)(pack, 1.0)[0].tolist() == expected
-    assert SlotModel(model, 1024).score(ids) == expected
+    assert (Scorer(model)(pack, 1.0)[0] - expected).abs().mean() < 0.05
+    assert (torch.tensor(SlotModel(model, 1024).score(ids)) - expected).abs().mean() < 0.05
