@@ -28,7 +28,7 @@ from raypipe.runs.layout import Layout
 from raypipe.secrets import redact
 from raypipe.seeds import derive_seed
 from raypipe.tree import Group, Node
-from raypipe.tree_arrow import to_table
+from raypipe.tree_arrow import to_stream
 
 _POLL_S = 20.0
 
@@ -190,8 +190,8 @@ class Generator:
                 seed = derive_seed(self._seed, "group", lease.ticket, lease.redraws)
                 trees = await self._expansion.grow(agent, problem, seed)
                 self._has_worked = True
-                table = to_table([Group(lease.ticket, problem.dataset, problem.id, work.epoch, trees)])
-                arguments = work, table, dict(agent.seconds)
+                stream = to_stream(Group(lease.ticket, problem.dataset, problem.id, work.epoch, trees))
+                arguments = work, stream, dict(agent.seconds)
                 await ask("judge", next(self._judges), "judge", *arguments, seconds=self._timeout_s)
         except (InputError, RunError, EngineFailure):
             raise

@@ -3,26 +3,24 @@
 import time
 from typing import Any
 
-import pyarrow as pa
-
 from actors.queue import Work
 from raypipe.config.recipe import RewardConfig
 from raypipe.flow.admission import Result
 from raypipe.method import Scorers, make_reward
 from raypipe.rewards.base import score_group
 from raypipe.rewards.boundary import is_barren
-from raypipe.tree_arrow import from_table, to_table
+from raypipe.tree_arrow import from_streams, to_stream
 
 
 class Judge:
     def __init__(self, config: RewardConfig, scorers: Scorers, model: str, queue: Any) -> None:
         self._reward, self._queue = make_reward(config, scorers, model), queue
 
-    async def judge(self, work: Work, table: pa.Table, seconds: dict[str, float]) -> None:
+    async def judge(self, work: Work, stream: bytes, seconds: dict[str, float]) -> None:
         started = time.monotonic()
-        (group,) = from_table(table)
+        (group,) = from_streams([stream])
         await score_group(self._reward, work.problem, group)
-        table = to_table([group])
-        result = Result(group.oldest_version(), table.nbytes, is_barren(group), group.cost())
+        stream = to_stream(group)
+        result = Result(group.oldest_version(), len(stream), is_barren(group), group.cost())
         seconds = seconds | {"judging": time.monotonic() - started}
-        await self._queue.submit.remote(work.lease, table, result, seconds)
+        await self._queue.submit.remote(work.lease, stream, result, seconds)

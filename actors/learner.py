@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from statistics import fmean
 from typing import Any
 
-import pyarrow as pa
 import ray
 import torch
 import torch.distributed as dist
@@ -30,7 +29,7 @@ from raypipe.runs.layout import Layout
 from raypipe.runs.restoring import start_learner
 from raypipe.text import Codec
 from raypipe.tree import Group
-from raypipe.tree_arrow import from_table
+from raypipe.tree_arrow import from_streams
 
 _POLL_S = 1.0
 
@@ -108,7 +107,7 @@ class LearnerWorker:
         batch = self._next_batch(step)
         if not batch.groups:
             return batch
-        groups = self._groups([queued.table for queued in batch.groups])
+        groups = self._groups([queued.stream for queued in batch.groups])
         arrived = time.monotonic()
         self._activity("training", f"step {step}")
         if self._recipe.boundary:
@@ -156,8 +155,8 @@ class LearnerWorker:
                 raise RunError(f"Waited {seconds:g} s for the groups of step {step}. {hint}")
         return batch
 
-    def _groups(self, tables: list[ray.ObjectRef]) -> list[Group]:
-        return from_table(pa.concat_tables(self._get("queued groups", tables))) if tables else []
+    def _groups(self, streams: list[ray.ObjectRef]) -> list[Group]:
+        return from_streams(self._get("queued groups", streams))
 
     def _publish(self, version: int) -> None:
         self._activity("publishing weights", version)

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import pyarrow as pa
 import ray
 
 from actors.events import Event
@@ -22,7 +21,7 @@ from raypipe.flow.stage import Stage
 from raypipe.runs.checkpoints import Checkpoint
 from raypipe.runs.directory import from_parquet
 from raypipe.tree import Node
-from raypipe.tree_arrow import to_table
+from raypipe.tree_arrow import to_stream
 
 _OTHERS_TURN_S = 0.5
 
@@ -36,7 +35,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Queued:
-    table: ray.ObjectRef
+    stream: ray.ObjectRef  # to the group, in Arrow's form
     seconds: dict[str, float]  # spent in each stage
 
 
@@ -92,9 +91,9 @@ class Queue:
         self._changed(offers_more=False)
         return [Work(lease, *self._order[lease.ticket]) for lease in leases if lease]
 
-    async def submit(self, lease: Lease, table: pa.Table, result: Result, seconds: dict[str, float]) -> None:
+    async def submit(self, lease: Lease, stream: bytes, result: Result, seconds: dict[str, float]) -> None:
         if self._admission.complete(lease, result):
-            self._groups[lease.ticket] = Queued(ray.put(table), seconds)
+            self._groups[lease.ticket] = Queued(ray.put(stream), seconds)
             self._changed()
 
     async def fail(self, lease: Lease, reason: str, retry: bool, is_unscored: bool) -> None:
@@ -178,7 +177,7 @@ class Queue:
 
     async def snapshot(self) -> tuple[dict[str, Any], list[ray.ObjectRef]]:
         """The ledger, and the groups that it calls ready."""
-        ready = [self._groups[entry.ticket].table for entry in self._admission.ledger.having(State.READY)]
+        ready = [self._groups[entry.ticket].stream for entry in self._admission.ledger.having(State.READY)]
         return self._admission.snapshot() | {"order": self._order.identity}, ready
 
     async def tell(self, event: Event) -> None:
@@ -197,7 +196,7 @@ class Queue:
         self._admission.restore(checkpoint.state()["flow"])
         for group in from_parquet(checkpoint.read("ready.parquet")):
             seconds = dict.fromkeys(("generation", "tools", "judging"), 0.0)
-            self._groups[group.id] = Queued(ray.put(to_table([group])), seconds)
+            self._groups[group.id] = Queued(ray.put(to_stream(group)), seconds)
 
     def _allowance(self, generator: str) -> int:
         ledger, available = self._admission.ledger, self._admission.available()

@@ -71,6 +71,19 @@ def from_table(table: pa.Table) -> list[Group]:
     return groups
 
 
+def to_stream(group: Group) -> bytes:
+    """For the object store. Ray takes forty times as long to serialise the table itself."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, SCHEMA) as stream:
+        stream.write(to_table([group]))
+    return sink.getvalue().to_pybytes()
+
+
+def from_streams(streams: Iterable[bytes]) -> list[Group]:
+    batches = [batch for stream in streams for batch in pa.ipc.open_stream(stream)]
+    return from_table(pa.Table.from_batches(batches, SCHEMA).combine_chunks())
+
+
 def _values(column: pa.ChunkedArray) -> list[Any]:
     if not pa.types.is_list(column.type):
         return column.to_pylist(maps_as_pydicts="strict")

@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 
 from raypipe.runs.directory import to_parquet
 from raypipe.tree import Group, Node, Tree
-from raypipe.tree_arrow import from_table, to_table
+from raypipe.tree_arrow import from_streams, from_table, to_stream, to_table
 
 
 def group(number, dataset):
@@ -15,7 +15,8 @@ def group(number, dataset):
 
 def test_groups_come_back_whole_from_arrow_and_from_parquet():
     groups = [group(0, "a"), group(1, "b")]
-    assert from_table(to_table(groups)) == groups
+    assert from_streams(map(to_stream, groups)) == groups
+    assert from_streams([]) == []
     assert from_table(pq.read_table(io.BytesIO(to_parquet(groups)))) == groups
 
 

@@ -1,7 +1,9 @@
 """Linear layers whose weights are kept in oneDNN's own layout.
 
-torch otherwise rearranges each bf16 weight at every call, which for a few tokens doubles its time.
+torch otherwise rearranges each weight at every call, which for a few tokens doubles its time.
 """
+
+from collections import Counter
 
 import torch
 from torch import Tensor, nn
@@ -10,23 +12,32 @@ _USUAL_TOKENS = 16
 
 
 class PackedLinear:
-    def __init__(self, linear: nn.Linear) -> None:
-        self.weight, self._bias = linear.weight, linear.bias
-        self.refresh()
+    def __init__(self, linear: nn.Linear, is_tied: bool) -> None:
+        self.weight, self._bias, self._is_tied = linear.weight, linear.bias, is_tied
+        self.load(self.weight)
+        if not is_tied:  # Its shape and type stay, but not its memory.
+            self.weight.data = self.weight.new_zeros(()).expand_as(self.weight)
 
-    def refresh(self) -> None:
-        """After each change to `weight`."""
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, _USUAL_TOKENS)
+    def load(self, value: Tensor) -> None:
+        if self._is_tied:
+            self.weight.copy_(value)
+        value = value.detach().to(self.weight).expand_as(self.weight)
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(value, _USUAL_TOKENS)
 
     def __call__(self, states: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise.default(states, self._packed, self._bias, "none", [], "")
 
 
 def pack_linears(model: nn.Module) -> list[PackedLinear]:
-    """In place, where it helps: in bf16, on a CPU that has the instructions."""
+    """In place, for good, on a CPU that has the instructions."""
+    has_kernels = {
+        torch.float32: torch.cpu._is_avx512_supported(),
+        torch.bfloat16: torch.cpu._is_avx512_bf16_supported(),
+    }
+    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
     packed = []
-    for module in model.modules() if torch.cpu._is_avx512_bf16_supported() else ():
-        if type(module) is nn.Linear and module.weight.is_cpu and module.weight.dtype == torch.bfloat16:
-            packed.append(PackedLinear(module))
+    for module in model.modules():
+        if type(module) is nn.Linear and module.weight.is_cpu and has_kernels.get(module.weight.dtype):
+            packed.append(PackedLinear(module, is_tied=uses[id(module.weight)] > 1))
             vars(module)["forward"] = packed[-1]
     return packed

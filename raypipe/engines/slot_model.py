@@ -34,7 +34,8 @@ class SlotModel:
         self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self._model = model.eval().requires_grad_(False)
         self._head: Any = model.get_output_embeddings()
-        self._packed = pack_linears(model)
+        # By identity, since a tied output layer has no name of its own.
+        self._packed = {id(linear.weight): linear for linear in pack_linears(model)}
         self._capacity, self._has_biases = capacity, has_biases(model)
         self._layers: dict[int, Tensor] = {}
         self._hidden = self._head.weight.new_empty(capacity, self._head.in_features)
@@ -45,12 +46,10 @@ class SlotModel:
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         for name, value in weights.items():
-            self._parameters[name].copy_(value)
-        # By identity, since a tied output layer has no name of its own.
-        changed = {id(self._parameters[name]) for name in weights}
-        for linear in self._packed:
-            if id(linear.weight) in changed:
-                linear.refresh()
+            if linear := self._packed.get(id(self._parameters[name])):
+                linear.load(value)
+            else:
+                self._parameters[name].copy_(value)
 
     @torch.inference_mode()
     def compute(self, spans: list[Span]) -> None:

@@ -11,7 +11,7 @@ from raypipe.config.loading import load_recipe
 from raypipe.method import Scorers
 from raypipe.runs.layout import lay_out
 from raypipe.tree import tokens_of
-from raypipe.tree_arrow import from_table
+from raypipe.tree_arrow import from_streams
 from tests.scripted import PROBLEM
 from tests.tiny import plain_scores, tiny_model
 from tests.tiny_run import tiny_overrides
@@ -44,7 +44,7 @@ def test_a_generator_samples_only_from_published_weights_also_after_a_restart(mo
         if version:
             queue.advance.remote()
         (queued,) = ray.get(queue.batch.remote(200)).groups
-        (group,) = from_table(ray.get(queued.table))
+        (group,) = from_streams([ray.get(queued.stream)])
         for tree in group.trees:
             for node in tree.nodes[1:]:
                 expected = plain_scores(model, tokens_of(tree.path(node.parent)), node.action_ids)

@@ -115,8 +115,9 @@ def test_a_draw_is_the_inverse_of_the_distribution_at_its_number():
     assert sample(logits, [0.8] * 400, uniforms.tolist())[0] == below.sum(-1).tolist()
 
 
-def test_in_bf16_an_update_reaches_every_packed_weight_and_the_tied_output_layer(codec):
-    engine, new = engine_of(codec, tiny_model(seed=1).bfloat16()), tiny_model(seed=2).bfloat16()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_update_reaches_every_packed_weight_and_the_tied_output_layer(codec, dtype):
+    engine, new = engine_of(codec, tiny_model(seed=1).to(dtype)), tiny_model(seed=2).to(dtype)
 
     async def buckets():
         for name, value in new.named_parameters():
