@@ -67,7 +67,7 @@ if __name__ == "__main__":
     flags = parser(__doc__, rounds=2)
     flags.add_argument("--staleness", type=int, default=4)
     given, work = begin(flags), Workload()
-    steps, server = 2 if given.quick else 10, SlowSearch(work)
+    steps, server = 2 if given.quick else 8, SlowSearch(work)
     sides = {
         "synchronous": lambda seed: measure(0, seed),
         "overlapped": lambda seed: measure(given.staleness, seed),
