@@ -14,10 +14,10 @@ _SECRET_NAME = re.compile(
 
 
 class PluginConfig(Section):
-    kind: Literal["plugin"] = "plugin"
-    file: str = Field(min_length=1)
-    name: str | None = None
-    options: dict[str, Any] = {}
+    kind: Literal["plugin"] = "plugin"  # your own code; see docs/extending.md
+    file: str = Field(min_length=1)  # a Python file; the path starts from the working directory
+    name: str | None = None  # which class, if the file has several that fit
+    options: dict[str, Any] = {}  # its constructor's arguments, which are stored and logged
     # What travels to the workers: the file's text, or a pickled object.
     _code: str | bytes | None = PrivateAttr(None)
 

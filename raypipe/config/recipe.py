@@ -27,51 +27,62 @@ Engine = Literal["auto", "torch", "vllm"]
 
 
 class RunConfig(Section):
-    name: str = "run"
-    dir: str | None = None
-    steps: PositiveInt = 100
-    seed: NonNegativeInt = 0
-    checkpoint_every: PositiveInt = 50
-    keep_checkpoints: PositiveInt = 3
-    fork: str | None = None
+    """See docs/reliability.md for resuming, forking and the signs of collapse."""
+
+    name: str = "run"  # the name in MLflow; a recipe file that sets none gives its own name
+    dir: str | None = None  # a path or URI: empty, or a run to resume; if null, a new folder in `runs/`
+    steps: PositiveInt = 100  # batches to train
+    seed: NonNegativeInt = 0  # decides the order of the problems and all sampling
+    checkpoint_every: PositiveInt = 50  # steps between checkpoints; there is always one at the end
+    keep_checkpoints: PositiveInt = 3  # the newest that are kept, besides the best on validation
+    fork: str | None = None  # a run or a checkpoint, whose weights and Adam moments start this one
+    # the same weights bit for bit, slowly; needs `flow.max_staleness=0` and the torch engine
     deterministic: bool = False
-    restarts: NonNegativeInt = 10
-    stop_on_collapse: bool = False
-    timeout_s: PositiveFloat = 3600
+    restarts: NonNegativeInt = 10  # rollbacks allowed with no new checkpoint between them
+    stop_on_collapse: bool = False  # whether a sign of collapse saves a checkpoint and ends the run
+    timeout_s: PositiveFloat = 3600  # the longest that any one thing is waited for
 
 
 class LoraConfig(Section):
-    rank: int = Field(16, ge=1, le=256)
-    alpha: PositiveInt = 32
+    rank: int = Field(16, ge=1, le=256)  # the adapter's rank
+    alpha: PositiveInt = 32  # the adapter's output is scaled by `alpha / rank`
 
 
 class ModelConfig(Section):
-    name: str = Field(min_length=1)
-    device: Device = "auto"
+    name: str = Field(min_length=1)  # a folder or a hub name, with safetensors weights
+    device: Device = "auto"  # `auto` is `cuda` if Ray has a GPU at the start
+    # `auto` is bf16 where the processor has instructions for it
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    lora: LoraConfig | None = None
+    lora: LoraConfig | None = None  # if set, only an adapter is trained, on every linear layer but the output
 
 
 class WorldConfig(Section):
+    # two questions each; 20% of people are for test and 10% for validation
     people: int = Field(600, ge=20, le=20_000)
-    towns: int = Field(120, ge=2, le=5_000)
-    withheld: Share = 0.0
-    seed: NonNegativeInt = 0
+    towns: int = Field(120, ge=2, le=5_000)  # the towns that they are born in
+    withheld: Share = 0.0  # the share of people who are asked about but left out of the corpus
+    hops: int = Field(2, ge=2, le=3)  # the most searches that a question needs
+    distractors: int = Field(0, ge=0, le=5)  # passages about each subject that answer nothing
+    seed: NonNegativeInt = 0  # decides the names and the facts
 
 
 class FunctionsConfig(Section):
+    # problems for each of 240 templates, of which 25% are for test and 10% for validation
     each: int = Field(4, ge=1, le=100)
-    seed: NonNegativeInt = 0
+    seed: NonNegativeInt = 0  # decides the problems
 
 
 class DataConfig(Section):
-    train: Files = []
-    validation: Files = []
-    test: Files = []
-    corpus: str | None = None
-    world: WorldConfig | None = None
-    functions: FunctionsConfig | None = None
-    validation_share: Share = 0.05
+    """See docs/recipes.md#files for the layouts, and docs/code.md#problems for those of code."""
+
+    train: Files = []  # the problems to train on
+    validation: Files = []  # those that choose the best checkpoint and BAPO's stage
+    test: Files = []  # those that are only reported on
+    corpus: str | None = None  # the passages to search: a file or a folder
+    world: WorldConfig | None = None  # the sample world, used when `data.train` is not set
+    functions: FunctionsConfig | None = None  # generated code problems, used when `data.train` is not set
+    validation_share: Share = 0.05  # held out of `data.train` when `data.validation` is not set
+    # passes over the problems, after which the run ends early; if null, no limit
     epochs: PositiveInt | None = None
 
     @model_validator(mode="after")
@@ -82,9 +93,9 @@ class DataConfig(Section):
 
 
 class _EnvConfig(Section):
-    max_action_tokens: PositiveInt = 500
-    max_observation_tokens: int = Field(500, ge=32)
-    max_context_tokens: PositiveInt = 4096
+    max_action_tokens: PositiveInt = 500  # the most that the model writes in one turn
+    max_observation_tokens: int = Field(500, ge=32)  # where an observation, or for code the feedback, is cut
+    max_context_tokens: PositiveInt = 4096  # the most in a whole path, with its prompt
 
     @model_validator(mode="after")
     def _action_fits(self) -> Self:
@@ -94,33 +105,39 @@ class _EnvConfig(Section):
 
 
 class SearchEnvConfig(_EnvConfig):
+    # the agent searches, then answers; see docs/methods.md#the-search-environment
     kind: Literal["search"] = "search"
+    # replaces all the built-in text before the question; a row's own `prompt` replaces both
     instructions: str | None = None
-    dialect: Literal["search-r1", "bapo"] = "search-r1"
-    think: bool = True
-    abstain: bool = False
-    max_turns: PositiveInt = 3
+    dialect: Literal["search-r1", "bapo"] = "search-r1"  # whose prompt, tags and rules of form
+    think: bool = True  # whether `<think>` is asked for and required
+    abstain: bool = False  # whether the built-in instructions offer "I don't know"
+    max_turns: PositiveInt = 3  # searches or invalid actions before the last chance to answer
 
 
 class CodeEnvConfig(_EnvConfig):
-    kind: Literal["code"] = "code"
-    instructions: str | None = None
-    think: bool = False
+    kind: Literal["code"] = "code"  # the agent writes or repairs a program; see docs/code.md
+    instructions: str | None = None  # text to put before the problem
+    think: bool = False  # whether text may come before the program
 
 
 class PluginEnvConfig(PluginConfig, _EnvConfig):
-    max_turns: PositiveInt = 3
+    max_turns: PositiveInt = 3  # observations before the last chance to answer
 
 
 EnvConfig = SearchEnvConfig | CodeEnvConfig | PluginEnvConfig
 
 
 class SandboxConfig(Section):
+    """See docs/code.md#the-sandbox for what it guarantees."""
+
+    # isolated on this machine; sent to SandboxFusion; or only limited, with all your rights
     kind: Literal["local", "fusion", "unsafe"] = "local"
-    url: Url | None = None
-    cpu_s: PositiveInt = 10
-    memory_mb: int = Field(1024, ge=128, le=1 << 20)
-    file_mb: int = Field(16, ge=1, le=1024)
+    url: Url | None = None  # the SandboxFusion service, for `fusion` alone
+    cpu_s: PositiveInt = 10  # a program's processor time; it gets three times that on the clock
+    memory_mb: int = Field(1024, ge=128, le=1 << 20)  # a program's memory
+    file_mb: int = Field(16, ge=1, le=1024)  # the most that a program prints, and that it writes to files
+    # programs at once in each tool; if null, the cores, or 32 for `fusion`
     concurrency: PositiveInt | None = None
 
     @property
@@ -141,16 +158,17 @@ class SandboxConfig(Section):
 
 
 class ChainsConfig(Section):
-    kind: Literal["chains"] = "chains"
-    chains: PositiveInt = 4
+    kind: Literal["chains"] = "chains"  # independent episodes, as in GRPO
+    chains: PositiveInt = 4  # episodes for each problem
 
 
 class RandomExpansionConfig(Section):
+    # Tree-GRPO's branches from random nodes; see docs/methods.md#expansion
     kind: Literal["random"] = "random"
-    trees: PositiveInt = 2
-    branches: PositiveInt = 2
-    rounds: NonNegativeInt = 1
-    keep: PositiveInt | None = None
+    trees: PositiveInt = 2  # trees for each problem, each begun as one chain (M)
+    branches: PositiveInt = 2  # nodes of each tree that are continued in a round (N)
+    rounds: NonNegativeInt = 1  # rounds of branching (L)
+    keep: PositiveInt | None = None  # leaves of each tree that are scored and trained (K); if null, all
 
     @model_validator(mode="after")
     def _has_enough_leaves(self) -> Self:
@@ -163,11 +181,12 @@ class RandomExpansionConfig(Section):
 
 
 class ThompsonConfig(Section):
-    kind: Literal["thompson"] = "thompson"
-    children: int = Field(8, ge=2)
-    budget: PositiveInt = 20
-    depth: PositiveInt = 5
-    confidence: NonNegativeFloat = 2
+    kind: Literal["thompson"] = "thompson"  # TGPR's search over programs; see docs/methods.md#tgpr
+    children: int = Field(8, ge=2)  # programs sampled in one expansion
+    budget: PositiveInt = 20  # the most expansions for a problem
+    depth: PositiveInt = 5  # the most expansions from the start to any program
+    confidence: NonNegativeFloat = 2  # how far a program's quality sways its draw (C)
+    # how the next to expand is chosen; `uniform` and `greedy` are controls
     selection: Literal["thompson", "uniform", "greedy"] = "thompson"
 
 
@@ -175,25 +194,25 @@ ExpansionConfig = ChainsConfig | RandomExpansionConfig | ThompsonConfig | Plugin
 
 
 class AnswerRewardConfig(Section):
-    kind: Literal["answer"] = "answer"
-    metric: Metric = "em"
+    kind: Literal["answer"] = "answer"  # 0 to 1, for the answer and its form; see docs/methods.md#reward
+    metric: Metric = "em"  # exact match, word F1, or the verdict of `llm_judge`
 
 
 class CorrectnessRewardConfig(Section):
-    kind: Literal["correctness"] = "correctness"
-    metric: Metric = "f1"
+    kind: Literal["correctness"] = "correctness"  # BAPO's: the metric, or -1 for a malformed path
+    metric: Metric = "f1"  # exact match, word F1, or the verdict of `llm_judge`
 
 
 class TestsRewardConfig(Section):
-    kind: Literal["tests"] = "tests"
-    codebleu: float = Field(0.5, ge=0, le=1)
+    kind: Literal["tests"] = "tests"  # for code: the share of tests passed, mixed with CodeBLEU
+    codebleu: float = Field(0.5, ge=0, le=1)  # CodeBLEU's weight; the tests have the rest
 
 
 class LearnedRewardConfig(Section):
-    kind: Literal["learned"] = "learned"
-    model: str = Field(min_length=1)
-    min_pearson: float = Field(0.85, ge=-1, le=1)
-    device: Device = "auto"
+    kind: Literal["learned"] = "learned"  # for code: a model's score; see docs/code.md#the-reward-model
+    model: str = Field(min_length=1)  # a folder that `raypipe code fit-reward` made
+    min_pearson: float = Field(0.85, ge=-1, le=1)  # a model whose held-out correlation is lower is refused
+    device: Device = "auto"  # `auto` follows `model.device`
 
 
 SearchRewardConfig = AnswerRewardConfig | CorrectnessRewardConfig
@@ -201,26 +220,33 @@ RewardConfig = SearchRewardConfig | TestsRewardConfig | LearnedRewardConfig | Pl
 
 
 class BoundaryConfig(Section):
-    bonus: NonNegativeFloat = 0.5
-    stage_modulator: bool = True
+    """See docs/methods.md#bapo for the stages."""
+
+    bonus: NonNegativeFloat = 0.5  # paid to a well-formed "I don't know" in a group with nothing correct
+    stage_modulator: bool = True  # whether the stage decides on the bonus; if not, it is always paid
+    # in exploration, the bonus is paid while a lower share of the batch abstains
     idk_share: float = Field(0.05, ge=0, le=1)
-    patience: PositiveInt = 5
-    sample_modulator: bool = True
+    patience: PositiveInt = 5  # validations in a row with no new best, after which the plateau starts
+    sample_modulator: bool = True  # whether, on the plateau, a group with many distinct answers gets no bonus
+    # the most new draws, on the plateau, of a group with nothing correct and no abstention
     redraws: NonNegativeInt = 2
 
 
 class LlmJudgeConfig(Section):
-    model: str = Field(min_length=1)
-    url: Url | None = None
-    key_variable: str | None = None
-    temperature: NonNegativeFloat | None = 0.0
-    timeout_s: PositiveFloat = 60
-    attempts: PositiveInt = 4
-    engine: Engine = "auto"
+    """See docs/evaluation.md#the-judge for which models will do."""
+
+    model: str = Field(min_length=1)  # the endpoint's name for it, or a folder or a hub name
+    url: Url | None = None  # an OpenAI-compatible endpoint; if null, the model is run locally
+    key_variable: str | None = None  # the variable that holds the key; if null, `RAYPIPE_JUDGE_KEY`
+    temperature: NonNegativeFloat | None = 0.0  # for an endpoint; null is not sent
+    timeout_s: PositiveFloat = 60  # for one request to an endpoint
+    attempts: PositiveInt = 4  # requests to an endpoint before a case is unscored
+    engine: Engine = "auto"  # for a local judge; `auto` is vLLM on a GPU, if it is installed
+    # for a local judge, which takes a GPU of its own or shares; `auto` follows `model.device`
     device: Device = "auto"
-    concurrency: PositiveInt = 32
-    give_up_s: PositiveFloat = 600
-    cache: bool = True
+    concurrency: PositiveInt = 32  # cases at once, in the whole job
+    give_up_s: PositiveFloat = 600  # the job ends when no verdict has come for this long
+    cache: bool = True  # whether verdicts are kept in `$RAYPIPE_HOME/verdicts.db`
 
     @model_validator(mode="before")
     @classmethod
@@ -229,15 +255,18 @@ class LlmJudgeConfig(Section):
 
 
 class GeneratorConfig(Section):
-    workers: PositiveInt = 1
-    max_workers: PositiveInt | None = None
-    engine: Engine = "auto"
-    tensor_parallel: PositiveInt = 1
+    """See docs/cluster.md#autoscaling for how the pool is sized."""
+
+    workers: PositiveInt = 1  # the fewest generators in the pool
+    max_workers: PositiveInt | None = None  # the most; if null, the same as `workers`
+    engine: Engine = "auto"  # `auto` is vLLM on a GPU, if it is installed
+    tensor_parallel: PositiveInt = 1  # for vLLM: the GPUs of each generator
+    # for vLLM: how much of its GPUs it fills; if null, or they are shared, `cache_tokens` applies
     gpu_memory: float | None = Field(0.85, gt=0, le=1)
-    temperature: PositiveFloat = 1.0
-    cache_tokens: PositiveInt = 32_768
-    batch_tokens: PositiveInt = 1024
-    max_groups: PositiveInt = 64
+    temperature: PositiveFloat = 1.0  # for training's rollouts; top-p and top-k are refused
+    cache_tokens: PositiveInt = 32_768  # the size of the KV cache, unless `gpu_memory` applies
+    batch_tokens: PositiveInt = 1024  # the most in one forward pass
+    max_groups: PositiveInt = 64  # groups, or evaluation questions, at once in each generator
 
     @model_validator(mode="before")
     @classmethod
@@ -259,29 +288,36 @@ class GeneratorConfig(Section):
 
 
 class JudgesConfig(Section):
-    workers: PositiveInt = 1
+    workers: PositiveInt = 1  # how many there are
 
 
 class FlowConfig(Section):
-    groups_per_step: PositiveInt = 8
-    max_staleness: NonNegativeInt = 1
-    max_queue_bytes: PositiveInt = 2**30
-    lease_s: PositiveFloat = 1200
-    attempts: PositiveInt = 3
+    """See docs/architecture.md#admission-and-staleness for the rules."""
+
+    groups_per_step: PositiveInt = 8  # problems in a batch
+    max_staleness: NonNegativeInt = 1  # how many versions old a trained token may be; 0 is synchronous
+    max_queue_bytes: PositiveInt = 2**30  # new work is held back while the waiting groups take this much
+    lease_s: PositiveFloat = 1200  # a group with no result after this long is taken back
+    attempts: PositiveInt = 3  # failed tries after which a problem is dropped
 
 
 class LearnerConfig(Section):
-    workers: PositiveInt = 1
-    lr: PositiveFloat = 1e-6
+    """See docs/cluster.md#plan-first for the memory that it needs."""
+
+    workers: PositiveInt = 1  # data-parallel ranks, each with one GPU if any are used
+    lr: PositiveFloat = 1e-6  # the learning rate, after the warm-up
+    # `linear` and `cosine` fall towards 0 at `run.steps`
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_steps: NonNegativeInt = 0
-    weight_decay: NonNegativeFloat = 0.01
-    grad_clip: PositiveFloat = 1.0
-    micro_batch_tokens: PositiveInt = 4096
-    updates_per_step: PositiveInt = 1
-    zero: int = Field(1, ge=1, le=3)
+    warmup_steps: NonNegativeInt = 0  # steps over which the rate rises to `lr`
+    weight_decay: NonNegativeFloat = 0.01  # AdamW's
+    grad_clip: PositiveFloat = 1.0  # the norm that the gradient is clipped to
+    micro_batch_tokens: PositiveInt = 4096  # the most in one pack; a longer path gets a pack of its own
+    updates_per_step: PositiveInt = 1  # optimizer updates that a batch is cut into, by whole groups
+    zero: int = Field(1, ge=1, le=3)  # DeepSpeed's ZeRO stage
+    # what moves to the host's memory; `all` needs stage 3
     offload: Literal["none", "optimizer", "all"] = "none"
-    recompute: bool = False
+    recompute: bool = False  # activation checkpointing
+    # where the model allows, `auto` is FlexAttention on a GPU, and on a CPU blocks that see only ancestors
     attention: Literal["auto", "flex", "sdpa"] = "auto"
 
     @model_validator(mode="after")
@@ -292,14 +328,17 @@ class LearnerConfig(Section):
 
 
 class LossConfig(Section):
-    clip_low: Share = 0.2
-    clip_high: NonNegativeFloat = 0.2
-    dual_clip: float = Field(3.0, gt=1)
-    importance_cap: PositiveFloat = 2.0
+    """See docs/methods.md#loss for the formula."""
+
+    clip_low: Share = 0.2  # the policy ratio is clipped at 1 minus this
+    clip_high: NonNegativeFloat = 0.2  # the policy ratio is clipped at 1 plus this
+    dual_clip: float = Field(3.0, gt=1)  # the most that the ratio counts for when the advantage is negative
+    importance_cap: PositiveFloat = 2.0  # the cap on the weight that corrects for the sampler
+    # `[low, high]`, around 1: a token whose weight is outside it gets a weight of 0
     importance_band: tuple[NonNegativeFloat, PositiveFloat] | None = None
-    kl: NonNegativeFloat = 0.0
-    entropy: NonNegativeFloat = 0.0
-    average: Literal["token", "path"] = "token"
+    kl: NonNegativeFloat = 0.0  # the weight of the KL term, against the model at step 0
+    entropy: NonNegativeFloat = 0.0  # the weight of the entropy bonus
+    average: Literal["token", "path"] = "token"  # the mean over all tokens, or of each path's mean
 
     @model_validator(mode="after")
     def _band_holds_one(self) -> Self:
@@ -309,12 +348,14 @@ class LossConfig(Section):
 
 
 class WarmStartConfig(Section):
-    file: str | None = None
-    demonstrations: PositiveInt | None = None
-    abstentions: NonNegativeInt = 0
-    epochs: PositiveInt = 2
-    batch_size: PositiveInt = 4
-    lr: PositiveFloat = 1e-4
+    """See docs/methods.md#warm-start for how demonstrations are derived."""
+
+    file: str | None = None  # a file of demonstrations
+    demonstrations: PositiveInt | None = None  # without a file, how many to derive from the training problems
+    abstentions: NonNegativeInt = 0  # how many of those derived end in "I don't know"
+    epochs: PositiveInt = 2  # passes over the demonstrations
+    batch_size: PositiveInt = 4  # demonstrations in an update
+    lr: PositiveFloat = 1e-4  # the learning rate of these updates
 
     @model_validator(mode="after")
     def _has_a_source(self) -> Self:
@@ -326,14 +367,16 @@ class WarmStartConfig(Section):
 
 
 class EvalConfig(Section):
-    every: PositiveInt = 20
-    validation_every: PositiveInt | None = None
-    splits: list[Split] = ["validation", "test"]
-    limit: PositiveInt | None = None
-    validation_limit: PositiveInt | None = None
-    # For code. A question gets one greedy answer.
-    samples: PositiveInt = 10
-    temperature: NonNegativeFloat = 0.6
+    """A question gets one greedy answer. See docs/code.md#evaluation for programs."""
+
+    every: PositiveInt = 20  # steps between evaluations; there is always one at step 0 and at the end
+    validation_every: PositiveInt | None = None  # the same for validation alone; if null, `every`
+    splits: list[Split] = ["validation", "test"]  # those that are evaluated
+    limit: PositiveInt | None = None  # the size of a fixed sample of each split; if null, all
+    validation_limit: PositiveInt | None = None  # a lower limit for validation alone
+    samples: PositiveInt = 10  # for code: programs for each problem
+    temperature: NonNegativeFloat = 0.6  # for code: what they are sampled at
+    # for code: the most repairs of a program that fails a shown test
     repairs: int = Field(2, ge=0, le=MOST_REPAIRS)
 
     def period(self, split: str) -> int:
@@ -348,48 +391,61 @@ class EvalConfig(Section):
 
 
 class TrackingConfig(Section):
-    uri: str | None = None
-    experiment: str = Field("raypipe", min_length=1)
+    uri: str | None = None  # if null, `MLFLOW_TRACKING_URI`, or else SQLite in `$RAYPIPE_HOME`
+    experiment: str = Field("raypipe", min_length=1)  # the experiment that the run is listed in
+    traces: NonNegativeInt = 1  # episodes of each step that become MLflow traces
 
 
 class ClusterConfig(Section):
+    """See docs/cluster.md for placement and autoscaling."""
+
+    # the most that the fewest generators, the learner and a local judge or reward model take together
     gpus: PositiveInt | None = None
-    placement_s: PositiveFloat = 1800
-    scale_s: PositiveFloat = 120
-    silence_s: PositiveFloat = 300
+    placement_s: PositiveFloat = 1800  # the longest that a role waits for a node
+    scale_s: PositiveFloat = 120  # the time over which scaling is judged
+    silence_s: PositiveFloat = 300  # a role that is silent for this long counts as dead
 
 
 class ScoreSettings(Section):
-    llm_judge: LlmJudgeConfig | None = None
-    tracking: TrackingConfig = TrackingConfig()
+    """For `raypipe score`, which needs no whole recipe."""
+
+    llm_judge: LlmJudgeConfig | None = None  # as in a recipe
+    tracking: TrackingConfig = TrackingConfig()  # as in a recipe
 
 
 class GradeSettings(Section):
-    sandbox: SandboxConfig = SandboxConfig()
+    """For `raypipe code grade`, which needs no whole recipe."""
+
+    sandbox: SandboxConfig = SandboxConfig()  # as in a recipe
 
 
 class Recipe(Section):
-    run: RunConfig = RunConfig()
-    model: ModelConfig
-    data: DataConfig
+    """The comment on each field, here and in the sections, is its meaning in docs/keys.md."""
+
+    run: RunConfig = RunConfig()  # the run's length, directory and checkpoints
+    model: ModelConfig  # the policy
+    data: DataConfig  # the problems and the corpus
+    # what the agent is asked, and what it can do
     env: EnvConfig = Field(SearchEnvConfig(), discriminator="kind")
+    # how a problem's trees are grown
     expansion: ExpansionConfig = Field(RandomExpansionConfig(), discriminator="kind")
-    reward: RewardConfig = Field(AnswerRewardConfig(), discriminator="kind")
-    boundary: BoundaryConfig | None = None
+    reward: RewardConfig = Field(AnswerRewardConfig(), discriminator="kind")  # how a path is scored
+    boundary: BoundaryConfig | None = None  # BAPO's reward for "I don't know"
+    # whether a reward is standardised in its tree, in its group, or both and summed
     advantage: Advantage = "tree+group"
-    generator: GeneratorConfig = GeneratorConfig()
-    retriever: RetrieverConfig = Field(Bm25Config(), discriminator="kind")
-    sandbox: SandboxConfig = SandboxConfig()
-    tools: ToolsConfig = ToolsConfig()
-    judges: JudgesConfig = JudgesConfig()
-    llm_judge: LlmJudgeConfig | None = None
-    flow: FlowConfig = FlowConfig()
-    learner: LearnerConfig = LearnerConfig()
-    loss: LossConfig = LossConfig()
-    warm_start: WarmStartConfig | None = None
-    eval: EvalConfig = EvalConfig()
-    tracking: TrackingConfig = TrackingConfig()
-    cluster: ClusterConfig = ClusterConfig()
+    generator: GeneratorConfig = GeneratorConfig()  # the actors that sample
+    retriever: RetrieverConfig = Field(Bm25Config(), discriminator="kind")  # where the agent's searches go
+    sandbox: SandboxConfig = SandboxConfig()  # where the agent's programs run
+    tools: ToolsConfig = ToolsConfig()  # the actors that search, or run programs
+    judges: JudgesConfig = JudgesConfig()  # the actors that score groups
+    llm_judge: LlmJudgeConfig | None = None  # a model that says whether an answer is right
+    flow: FlowConfig = FlowConfig()  # the queue between the generators and the learner
+    learner: LearnerConfig = LearnerConfig()  # training with AdamW, under DeepSpeed
+    loss: LossConfig = LossConfig()  # the clipped policy loss, and its other terms
+    warm_start: WarmStartConfig | None = None  # supervised training on demonstrations, before step 0
+    eval: EvalConfig = EvalConfig()  # evaluation on held-out problems
+    tracking: TrackingConfig = TrackingConfig()  # what goes to MLflow
+    cluster: ClusterConfig = ClusterConfig()  # limits on GPUs, and on waiting for nodes
 
     @property
     def is_code(self) -> bool:

@@ -14,32 +14,33 @@ Prefix = Annotated[str, BeforeValidator(lambda text: text or "")]
 
 
 class _IndexConfig(Section):
-    top_k: int = Field(3, ge=1, le=MOST_HITS)
-    max_workers: PositiveInt = 1
+    top_k: int = Field(3, ge=1, le=MOST_HITS)  # passages for each search
+    max_workers: PositiveInt = 1  # the most replicas that serve the index
+    # a built index, or for `dense` a FAISS file; if null, one is built from `data.corpus`
     index: str | None = None
 
 
 class Bm25Config(_IndexConfig):
-    kind: Literal["bm25"] = "bm25"
+    kind: Literal["bm25"] = "bm25"  # a keyword index that the run serves; see docs/search.md#indexes
 
 
 class DenseConfig(_IndexConfig):
-    kind: Literal["dense"] = "dense"
-    encoder: str = "intfloat/e5-base-v2"
-    query_prefix: Prefix = "query: "
-    passage_prefix: Prefix = "passage: "
-    structure: Literal["flat", "hnsw", "ivfpq"] | None = None  # By default the index's own, or else flat.
-    effort: PositiveInt = 128
-    gpus: NonNegativeInt = 0
+    kind: Literal["dense"] = "dense"  # a FAISS index that the run serves
+    encoder: str = "intfloat/e5-base-v2"  # a folder or a hub name
+    query_prefix: Prefix = "query: "  # put before each query that is encoded
+    passage_prefix: Prefix = "passage: "  # put before each passage that is encoded
+    structure: Literal["flat", "hnsw", "ivfpq"] | None = None  # if null, the index's own, or else `flat`
+    effort: PositiveInt = 128  # efSearch for `hnsw`; the lists probed for `ivfpq`
+    gpus: NonNegativeInt = 0  # GPUs that each replica shards a flat index over
 
 
 class RemoteConfig(Section):
-    kind: Literal["remote"] = "remote"
-    url: Url
-    key_variable: str | None = None
-    top_k: PositiveInt = 3
-    batch: PositiveInt = 64
-    concurrency: PositiveInt = 2
+    kind: Literal["remote"] = "remote"  # your own server; see docs/search.md#your-own-server
+    url: Url  # a server with Search-R1's protocol or FlashRAG's
+    key_variable: str | None = None  # the variable that holds the key; if null, `RAYPIPE_RETRIEVER_KEY`
+    top_k: PositiveInt = 3  # passages for each search
+    batch: PositiveInt = 64  # the most queries in one request
+    concurrency: PositiveInt = 2  # requests at once from each tool
 
     @model_validator(mode="before")
     @classmethod
@@ -48,16 +49,17 @@ class RemoteConfig(Section):
 
 
 class WebConfig(Section):
-    kind: Literal["web"] = "web"
-    provider: Literal["searxng", "serper", "serpapi", "brave", "brightdata"]
-    url: Url | None = None
-    key_variable: str | None = None
-    top_k: int = Field(WEB_RESULTS, ge=1, le=WEB_RESULTS)
-    language: str = Field("en", pattern=r"^[a-z]{2,3}(-[a-zA-Z]+)?$")
-    country: str = Field("us", pattern=r"^[a-zA-Z]{2}$")
-    zone: str = "serp_api1"
+    kind: Literal["web"] = "web"  # a search provider; see docs/search.md#web-search
+    provider: Literal["searxng", "serper", "serpapi", "brave", "brightdata"]  # whose API is called
+    url: Url | None = None  # replaces the provider's address; `searxng` needs one
+    key_variable: str | None = None  # the variable that holds the key; if null, `RAYPIPE_SEARCH_KEY`
+    top_k: int = Field(WEB_RESULTS, ge=1, le=WEB_RESULTS)  # snippets for each search
+    language: str = Field("en", pattern=r"^[a-z]{2,3}(-[a-zA-Z]+)?$")  # the results' language, as a code
+    country: str = Field("us", pattern=r"^[a-zA-Z]{2}$")  # the results' country, as two letters
+    zone: str = "serp_api1"  # for `brightdata`: your zone
+    # searches a second, over all who share the cache; if null, the provider's default
     rate: PositiveFloat | None = None
-    cache: str | None = None
+    cache: str | None = None  # a SQLite file or `redis://...`; if null, `$RAYPIPE_HOME/searches.db`
 
     @model_validator(mode="before")
     @classmethod
@@ -76,12 +78,12 @@ RetrieverConfig = IndexConfig | RemoteConfig | WebConfig | PluginConfig
 
 
 class ToolsConfig(Section):
-    workers: PositiveInt = 1
-    timeout_s: PositiveFloat = 60
-    attempts: PositiveInt = 3
+    workers: PositiveInt = 1  # how many there are
+    timeout_s: PositiveFloat = 60  # for one try of a search; the sandbox has its own time limit
+    attempts: PositiveInt = 3  # tries of a search, or of a failing sandbox, before the group is sampled again
 
 
 class SearchSettings(Section):
     """For the commands that need no whole recipe."""
 
-    retriever: RetrieverConfig = Field(Bm25Config(), discriminator="kind")
+    retriever: RetrieverConfig = Field(Bm25Config(), discriminator="kind")  # as in a recipe
