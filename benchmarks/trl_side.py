@@ -71,7 +71,7 @@ def reward(scored: list[float], **_: Any) -> list[float]:
 if __name__ == "__main__":
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("out", type=Path)
-    defaults = {"--steps": 2, "--seed": 0, "--every": 4, "--micro-batch": 8, "--target": 0.0}
+    defaults = {"--steps": 2, "--seed": 0, "--every": 4, "--micro-batch": 4, "--target": 0.0}
     for option, default in defaults.items():
         flags.add_argument(option, type=type(default), default=default)
     given, work, clock = flags.parse_args(), Workload(), Clock()
