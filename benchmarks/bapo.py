@@ -5,7 +5,7 @@ python benchmarks/bapo.py
 
 from pathlib import Path
 
-from study import Run, raypipe, study_arguments, train_all
+from study import Run, raypipe, study_parser, train_all
 
 from raypipe.data.files import read_corpus, read_problems
 from raypipe.evaluation.tables import lay_out_table
@@ -37,7 +37,7 @@ def describe(folder: Path) -> list[str]:
 
 
 if __name__ == "__main__":
-    arguments = study_arguments(__doc__, "runs/bapo-study", list(ARMS))
+    arguments = study_parser(__doc__, "runs/bapo-study", list(ARMS)).parse_args()
     runs = [
         Run(arm, seed, ARMS[arm])
         for arm in arguments.arms

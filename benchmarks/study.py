@@ -13,19 +13,20 @@ class Run:
     arm: str
     seed: int
     recipe: list[str]  # its name, and overrides
+    fixed: tuple[str, ...] = ()  # overrides that the user's do not replace
 
     def folder(self, study: Path) -> Path:
         return study / f"{self.arm}-{self.seed}"
 
 
-def study_arguments(about: str, out: str, arms: list[str]) -> argparse.Namespace:
+def study_parser(about: str, out: str, arms: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for every arm")
     parser.add_argument("--out", type=Path, default=Path(out))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--arms", nargs="+", choices=arms, default=arms)
     parser.add_argument("--jobs", type=int, default=1, help="runs at once")
-    return parser.parse_args()
+    return parser
 
 
 def train_all(runs: list[Run], arguments: argparse.Namespace) -> None:
@@ -46,5 +47,5 @@ def _train(run: Run, study: Path, overrides: list[str]) -> bool:
     own = [f"run.name={run.arm}", f"run.seed={run.seed}", f"run.dir={folder}"]
     print(f"Training {folder}", file=sys.stderr, flush=True)
     with Path(f"{folder}.log").open("a") as log:
-        command = [sys.executable, "-m", "jobs.train", *run.recipe, *overrides, *own]
+        command = [sys.executable, "-m", "jobs.train", *run.recipe, *overrides, *run.fixed, *own]
         return subprocess.run(command, stdout=log, stderr=log).returncode == 0

@@ -6,7 +6,7 @@ python benchmarks/tgpr.py
 from pathlib import Path
 from statistics import fmean
 
-from study import Run, raypipe, study_arguments, train_all
+from study import Run, raypipe, study_parser, train_all
 
 from raypipe.evaluation.tables import lay_out_table, write_estimate
 from raypipe.runs.stored import StoredRun
@@ -29,7 +29,7 @@ def describe(folder: Path) -> list[str]:
 
 
 if __name__ == "__main__":
-    arguments = study_arguments(__doc__, "runs/tgpr-study", list(ARMS))
+    arguments = study_parser(__doc__, "runs/tgpr-study", list(ARMS)).parse_args()
     runs = [Run(arm, seed, ARMS[arm]) for arm in arguments.arms for seed in arguments.seeds]
     train_all(runs, arguments)
     folders = [run.folder(arguments.out) for run in runs]

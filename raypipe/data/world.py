@@ -25,6 +25,17 @@ _TOWN_PASSAGES = [
     "{name} lies on the river {river}, was founded by {founder} and exports {export}.",
     "{name}, founded by {founder}, exports {export} and stands on the river {river}.",
 ]
+_SPOUSE_PASSAGES = [
+    "{name} is a {job} who grew up in {town}.",
+    "{name} grew up in {town} and works as a {job}.",
+]
+_DISTRACTORS = [
+    "{name} is named in a letter that a {job} sent from {town}.",
+    "{name} comes up in a song about the {goods} of {town}.",
+    "{name} was once praised by a {job} who traded in {goods}.",
+    "{name} appears in a story about a {job} of {town}.",
+    "{name} is mentioned on a crate of {goods} bound for {town}.",
+]
 _PERSON_QUESTIONS = {
     "job": ["What is the job of {}?", "What does {} do for a living?", "Which trade does {} follow?"],
     "birthplace": ["Where was {} born?", "What is the birthplace of {}?", "Which town does {} come from?"],
@@ -36,6 +47,11 @@ _TOWN_QUESTIONS = {
     "export": ["What is exported by {}?", "Which goods come from {}?", "What is sold abroad by {}?"],
 }
 _TOWN_OF = ["the town where {} was born", "the birthplace of {}", "the home town of {}"]
+_SPOUSE_QUESTIONS = {
+    "job": ["What is the job of the spouse of {}?", "What does the spouse of {} do for a living?"],
+    "town": ["Where did the spouse of {} grow up?", "In which town was the spouse of {} raised?"],
+}
+_TOWN_OF_SPOUSE = ["the town where the spouse of {} grew up", "the town where the spouse of {} was raised"]
 _SHARES = {"test": 0.2, "validation": 0.1}  # of the people
 _QUESTIONS_A_PERSON = 2
 
@@ -75,6 +91,12 @@ def generate_world(config: WorldConfig) -> Dataset:
         name, job, town = f"{word()} {word()}", rng.choice(_JOBS), rng.choice(town_names)
         people.append(subject(_PERSON_PASSAGES, name=name, job=job, birthplace=town, spouse=word()))
 
+    spouses = {}
+    for facts in (person.facts for person in people if config.hops == 3):
+        # Unlike the person's own, which would give the answer away.
+        job = rng.choice([each for each in _JOBS if each != facts["job"]])
+        town = rng.choice([each for each in town_names if each != facts["birthplace"]])
+        spouses[facts["spouse"]] = subject(_SPOUSE_PASSAGES, name=facts["spouse"], job=job, town=town)
     # A generator of its own, so that withholding changes nothing else in the world.
     withheld = set(
         random.Random(config.seed).sample(range(len(people)), round(config.withheld * len(people)))
@@ -83,15 +105,20 @@ def generate_world(config: WorldConfig) -> Dataset:
     splits: dict[str, list[Problem]] = {"train": [], "validation": [], "test": []}
     for number, person in enumerate(people):
         split = owners[number] if number < len(owners) else "train"
-        for turn, (question, answer, evidence) in enumerate(_questions(person, towns, rng)):
+        questions = _questions(person, spouses.get(person.facts["spouse"]), towns, rng)
+        for turn, (question, answer, evidence) in enumerate(questions):
             splits[split].append(Problem("world", f"{number}-{turn}", question, (answer,), evidence))
     known = [*towns.values(), *(person for number, person in enumerate(people) if number not in withheld)]
-    corpus = [Passage(str(row), item.evidence.title, item.evidence.text) for row, item in enumerate(known)]
-    return Dataset(splits, corpus)
+    passages = [each.evidence for each in (*known, *spouses.values())]
+    for title in [each.title for each in passages]:
+        for form in rng.sample(_DISTRACTORS, config.distractors):
+            words = {"job": rng.choice(_JOBS), "town": rng.choice(town_names), "goods": rng.choice(_GOODS)}
+            passages.append(Evidence(title, form.format(name=title, **words)))
+    return Dataset(splits, [Passage(str(row), each.title, each.text) for row, each in enumerate(passages)])
 
 
 def _questions(
-    person: _Subject, towns: dict[str, _Subject], rng: random.Random
+    person: _Subject, spouse: _Subject | None, towns: dict[str, _Subject], rng: random.Random
 ) -> list[tuple[str, str, tuple[Evidence, ...]]]:
     name = person.facts["name"]
     questions: list[tuple[str, str, tuple[Evidence, ...]]] = [
@@ -102,4 +129,11 @@ def _questions(
     for fact, wordings in _TOWN_QUESTIONS.items():
         question = rng.choice(wordings).format(rng.choice(_TOWN_OF).format(name))
         questions.append((question, town.facts[fact], (person.evidence, town.evidence)))
+    if spouse:
+        town, so_far = towns[spouse.facts["town"]], (person.evidence, spouse.evidence)
+        for fact, wordings in _SPOUSE_QUESTIONS.items():
+            questions.append((rng.choice(wordings).format(name), spouse.facts[fact], so_far))
+        for fact, wordings in _TOWN_QUESTIONS.items():
+            question = rng.choice(wordings).format(rng.choice(_TOWN_OF_SPOUSE).format(name))
+            questions.append((question, town.facts[fact], (*so_far, town.evidence)))
     return rng.sample(questions, _QUESTIONS_A_PERSON)

@@ -1,3 +1,5 @@
+import pytest
+
 from raypipe.config.recipe import WorldConfig
 from raypipe.config.search import Bm25Config
 from raypipe.data.files import write_dataset
@@ -21,19 +23,24 @@ def test_no_held_out_subject_is_asked_about_in_training():
         assert problem.evidence[0].title not in training
 
 
-def test_every_answer_needs_all_its_hops_and_search_finds_each(tmp_path):
-    write_dataset(WORLD, Folder(str(tmp_path)))
+@pytest.mark.parametrize(("hops", "distractors"), [(2, 0), (3, 1)])
+def test_every_answer_needs_all_its_hops_and_search_finds_each(tmp_path, hops, distractors):
+    world = generate_world(WorldConfig(hops=hops, distractors=distractors))
+    problems = [problem for split in world.splits.values() for problem in split]
+    write_dataset(world, Folder(str(tmp_path)))
     index = open_index(str(tmp_path / "corpus.jsonl"), Bm25Config(), tmp_path)
-    assert {len(problem.evidence) for problem in PROBLEMS} == {1, 2}
-    for problem in PROBLEMS:
+    assert {len(problem.evidence) for problem in problems} == set(range(1, hops + 1))
+    for problem in problems:
         known = problem.question
         for evidence in problem.evidence:
             assert evidence.title in known
             assert (
                 problem.answers[0] not in known.replace(",", " ").replace(".", " ").replace("?", " ").split()
             )
-            ((hit,),) = index.search([evidence.title], 1)
-            known += f" {hit.passage.text}"
+            (hits,) = index.search([evidence.title], 1 + distractors)
+            assert [hit.passage.title for hit in hits] == [evidence.title] * (1 + distractors)
+            assert evidence.text in [hit.passage.text for hit in hits]
+            known += f" {evidence.text}"
         assert problem.answers[0] in known
 
 
