@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from raypipe.runs.resuming import Start
+    from raypipe.runs.traces import Trace
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Stepped:
 
     step: int
     metrics: dict[str, float]
+    traces: Sequence["Trace"] = ()
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from raypipe.envs.search import SearchEnv
 from raypipe.errors import Crashed, EngineFailure, InputError, Lost, Outage, RunError, UnfitProblem, Unscored
 from raypipe.evaluation.predictions import Prediction, predict
 from raypipe.evaluation.programs import predict_programs
+from raypipe.flow.timing import Timing
 from raypipe.method import make_env, make_expansion
 from raypipe.runs.layout import Layout
 from raypipe.secrets import redact
@@ -190,8 +191,8 @@ class Generator:
                 seed = derive_seed(self._seed, "group", lease.ticket, lease.redraws)
                 trees = await self._expansion.grow(agent, problem, seed)
                 self._has_worked = True
-                stream = to_stream(Group(lease.ticket, problem.dataset, problem.id, work.epoch, trees))
-                arguments = work, stream, dict(agent.seconds)
+                group = Group(lease.ticket, problem.dataset, problem.id, work.epoch, trees)
+                arguments = work, to_stream(group), Timing.of(group)
                 await ask("judge", next(self._judges), "judge", *arguments, seconds=self._timeout_s)
         except (InputError, RunError, EngineFailure):
             raise

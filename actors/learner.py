@@ -27,6 +27,7 @@ from raypipe.runs.checkpoints import Checkpoint, save_checkpoint
 from raypipe.runs.directory import RunDirectory, to_parquet
 from raypipe.runs.layout import Layout
 from raypipe.runs.restoring import start_learner
+from raypipe.runs.traces import sample_traces
 from raypipe.text import Codec
 from raypipe.tree import Group
 from raypipe.tree_arrow import from_streams
@@ -47,7 +48,8 @@ class LearnerWorker:
             self._directory.check_shared()
         self._activity = Activity(links.run, f"learner-{dist.get_rank()}")
         self._activity("loading the model")
-        self._probe_ids = Codec(recipe.model.name).encode(PROBE_TEXT)[: recipe.env.max_context_tokens - 1]
+        self._codec = Codec(recipe.model.name)
+        self._probe_ids = self._codec.encode(PROBE_TEXT)[: recipe.env.max_context_tokens - 1]
         cores = share_of_cores(layout, links.run, f"learner-{dist.get_rank()}")
         self._computing = cores.held if cores else nullcontext
         self._learner = start_learner(recipe, links.start, cores)
@@ -130,9 +132,11 @@ class LearnerWorker:
             self._directory.write_trees(step, groups)
             if figures["nonfinite"]:
                 self._directory.write_bad_batch(step, groups)
-            waits = [queued.seconds for queued in batch.groups]
-            seconds = {stage: fmean(each[stage] for each in waits) for stage in waits[0]}
-            seconds |= {
+            timings = [queued.timing for queued in batch.groups]
+            seconds = {
+                "generation": fmean(each.generation for each in timings),
+                "tools": fmean(each.tools for each in timings),
+                "judging": fmean(each.judging for each in timings),
                 "wait": arrived - started,
                 "learn": learned - arrived,
                 "step": time.monotonic() - started,
@@ -141,7 +145,8 @@ class LearnerWorker:
             metrics |= {f"learner/{name}": value for name, value in figures.items()}
             metrics |= {"boundary/plateau": float(batch.is_plateau)} if self._recipe.boundary else {}
             metrics |= {f"time/{name}_s": value for name, value in seconds.items()}
-            self._tell(Stepped(step, metrics))
+            traces = sample_traces(groups, timings, self._codec, self._recipe.tracking.traces)
+            self._tell(Stepped(step, metrics, traces))
         dist.barrier()  # Until the queue has advanced, it would hand out the same batch again.
         return batch
 

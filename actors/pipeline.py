@@ -123,8 +123,9 @@ class Pipeline:
                     self._display.status(text)
                 case Stepped(0, metrics):
                     self._record.add_step(0, metrics)
-                case Stepped(step, metrics):
+                case Stepped(step, metrics, traces):
                     await self._note_drops()
+                    self._record.add_traces(traces)
                     self._stepped(step, metrics)
                 case Pinned() as pinned:
                     self._evaluator.pinned.put_nowait(pinned)

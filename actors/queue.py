@@ -18,6 +18,7 @@ from raypipe.flow.ledger import State
 from raypipe.flow.order import Order
 from raypipe.flow.scaling import FairShare
 from raypipe.flow.stage import Stage
+from raypipe.flow.timing import Timing
 from raypipe.runs.checkpoints import Checkpoint
 from raypipe.runs.directory import from_parquet
 from raypipe.tree import Node
@@ -36,7 +37,7 @@ class Work:
 @dataclass(frozen=True)
 class Queued:
     stream: ray.ObjectRef  # to the group, in Arrow's form
-    seconds: dict[str, float]  # spent in each stage
+    timing: Timing
 
 
 @dataclass(frozen=True)
@@ -91,9 +92,9 @@ class Queue:
         self._changed(offers_more=False)
         return [Work(lease, *self._order[lease.ticket]) for lease in leases if lease]
 
-    async def submit(self, lease: Lease, stream: bytes, result: Result, seconds: dict[str, float]) -> None:
+    async def submit(self, lease: Lease, stream: bytes, result: Result, timing: Timing) -> None:
         if self._admission.complete(lease, result):
-            self._groups[lease.ticket] = Queued(ray.put(stream), seconds)
+            self._groups[lease.ticket] = Queued(ray.put(stream), timing)
             self._changed()
 
     async def fail(self, lease: Lease, reason: str, retry: bool, is_unscored: bool) -> None:
@@ -195,8 +196,7 @@ class Queue:
     def _restore(self, checkpoint: Checkpoint) -> None:
         self._admission.restore(checkpoint.state()["flow"])
         for group in from_parquet(checkpoint.read("ready.parquet")):
-            seconds = dict.fromkeys(("generation", "tools", "judging"), 0.0)
-            self._groups[group.id] = Queued(ray.put(to_stream(group)), seconds)
+            self._groups[group.id] = Queued(ray.put(to_stream(group)), Timing())
 
     def _allowance(self, generator: str) -> int:
         ledger, available = self._admission.ledger, self._admission.available()

@@ -28,13 +28,11 @@ class Application:
     options: dict[str, Any]
 
 
-def deploy(applications: Sequence[Application], silence_s: float) -> list[Any]:
-    """Their handles, once all are ready. It is one call, since Serve's client is not thread-safe."""
+def deploy(applications: Sequence[Application], silence_s: float) -> None:
+    """Returns once all are ready. It is one call, since Serve's client is not thread-safe."""
     serve.start(proxy_location="Disabled")
     try:
-        return serve.run_many(
-            [serve.RunTarget(_bound(each, silence_s), each.name, None) for each in applications]
-        )
+        serve.run_many([serve.RunTarget(_bound(each, silence_s), each.name, None) for each in applications])
     except RuntimeError:
         statuses = serve.status().applications
         for each in applications:
@@ -42,6 +40,22 @@ def deploy(applications: Sequence[Application], silence_s: float) -> list[Any]:
             if causes := [one.message for one in deployments if one.status == "DEPLOY_FAILED"]:
                 raise RuntimeError(f"The {each.role.name} did not start.\n{causes[0]}") from None
         raise
+
+
+def autoscaling(role: Role, requests: float, scale_s: float) -> dict[str, Any]:
+    """The options for between the role's fewest and most replicas, with that many requests in each."""
+    if role.most == role.fewest:
+        return {"num_replicas": role.fewest}
+    config = {
+        "min_replicas": role.fewest,
+        "max_replicas": role.most,
+        "target_ongoing_requests": requests,
+        "look_back_period_s": scale_s / 4,
+        "metrics_interval_s": scale_s / 12,
+        "upscale_delay_s": scale_s / 4,
+        "downscale_delay_s": 4 * scale_s,  # An index or a model is slow to load again.
+    }
+    return {"autoscaling_config": config}
 
 
 def _bound(application: Application, silence_s: float) -> Any:

@@ -18,7 +18,7 @@ from raypipe.tree import Node, Tree
 STEP_S = 10.0  # About what 32 H100s need for 512 such groups on a 7B model.
 GROUP_S = 4.0  # The median. With sigma 0.3, hardly any takes longer than a step.
 WEIGHT_BYTES = 256 << 20
-_TOKENS = random.Random(0).choices(range(152_000), k=100_000)
+_TOKENS = random.Random(0).choices(range(49_000), k=100_000)
 
 
 class SleepingEngine:

@@ -1,6 +1,6 @@
 """The `raypipe` command."""
 
-from jobs import cache, code, compare, data, index, plan, replay, score, serve, train
+from jobs import ask, cache, code, compare, data, export, index, plan, replay, score, serve, train, view
 from jobs.command import new_app
 from jobs.eval import evaluate
 
@@ -10,6 +10,9 @@ app.command()(plan.plan)
 app.command("eval")(evaluate)
 app.command()(score.score)
 app.command()(compare.compare)
+app.command()(view.view)
+app.command()(export.export)
+app.command()(ask.ask)
 app.command()(replay.replay)
 app.add_typer(data.app, name="data")
 app.add_typer(index.app, name="index")

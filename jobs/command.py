@@ -22,6 +22,10 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(help="Settings to change, such as run.steps=20.", metavar="[KEY=VALUE]..."),
 ]
+Model = Annotated[str, typer.Argument(help="A run directory or checkpoint, a model's folder or a hub name.")]
+Corpus = Annotated[str | None, typer.Option(help="The passages to search. By default, the recipe's.")]
+AgentRecipe = Annotated[str | None, typer.Option(help="The agent's settings. By default, the model's own.")]
+
 _OVERRIDE = re.compile(r"[\w.-]+=")
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from jobs.command import AsJson, exit_status, new_app, print_result
+from jobs.command import AsJson, exit_status, new_app, print_result, say
 from raypipe.errors import InputError
 
 app = new_app()
@@ -23,6 +23,7 @@ def compare(
     plot: Annotated[
         Path | None, typer.Option(help="Draw the curves in this .png, .svg or .pdf file.")
     ] = None,
+    out: Annotated[Path | None, typer.Option(help="The page to write. By default, comparison.html.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Set runs side by side, grouped over their seeds, with paired intervals."""
@@ -30,6 +31,8 @@ def compare(
         from raypipe.evaluation.comparison import compare_runs
         from raypipe.evaluation.comparison_views import comparison_in_words, plot_curves
         from raypipe.evaluation.metrics import LABELS
+        from raypipe.viewing.html import write_page
+        from raypipe.viewing.pages import comparison_page
 
         if metric not in LABELS:
             raise InputError(f"--metric must be one of {', '.join(LABELS)}.")
@@ -43,7 +46,16 @@ def compare(
                 plot.write_bytes(plot_curves(comparison, metric, plot.suffix[1:].lower()))
             except OSError as error:
                 raise InputError(f"Cannot write {plot}: {error.strerror}.") from None
-        print_result(comparison, comparison_in_words(comparison, metric), as_json)
+        words, path = comparison_in_words(comparison, metric), (out or Path("comparison.html")).absolute()
+        try:
+            write_page(comparison_page(comparison, runs, metric), path)
+        except InputError as error:
+            if out:
+                raise
+            say(f"No page was written. {error}")
+            print_result(comparison | {"path": None}, words, as_json)
+        else:
+            print_result(comparison | {"path": str(path)}, f"{words}\n\nWrote {path}", as_json)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,16 @@ from typing import Annotated
 
 import typer
 
-from jobs.command import AsJson, exit_status, files_and_overrides, new_app, print_result
+from jobs.command import (
+    AgentRecipe,
+    AsJson,
+    Corpus,
+    Model,
+    exit_status,
+    files_and_overrides,
+    new_app,
+    print_result,
+)
 from raypipe.errors import InputError
 
 app = new_app()
@@ -12,9 +21,7 @@ app = new_app()
 
 @app.command()
 def evaluate(
-    model: Annotated[
-        str, typer.Argument(help="A run directory or checkpoint, a model's folder or a hub name.")
-    ],
+    model: Model,
     more: Annotated[
         list[str] | None,
         typer.Argument(help="Settings to change, such as llm_judge.model=NAME.", metavar="[KEY=VALUE]..."),
@@ -22,12 +29,8 @@ def evaluate(
     data: Annotated[
         list[str] | None, typer.Option(help="Question files, one or more. By default, the recipe's test set.")
     ] = None,
-    corpus: Annotated[
-        str | None, typer.Option(help="The passages to search. By default, the recipe's.")
-    ] = None,
-    recipe: Annotated[
-        str | None, typer.Option(help="The agent's settings. By default, the run's own.")
-    ] = None,
+    corpus: Corpus = None,
+    recipe: AgentRecipe = None,
     limit: Annotated[int | None, typer.Option(min=1, help="A fixed sample of each file.")] = None,
     out: Annotated[str | None, typer.Option(help="The folder to write. By default, one in evals/.")] = None,
     as_json: AsJson = False,

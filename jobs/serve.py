@@ -1,10 +1,11 @@
 """Host a service: `raypipe serve`, or `python -m jobs.serve`."""
 
+import signal
 from typing import Annotated
 
 import typer
 
-from jobs.command import Overrides, exit_status, new_app, say
+from jobs.command import AgentRecipe, Corpus, Model, Overrides, exit_status, new_app, say
 from jobs.index import IndexFolder, open_built
 
 app = new_app()
@@ -36,6 +37,38 @@ def retriever(
             + ", with no token" * (not key)
         )
         serve_forever(retriever_api(index.search_soon, config.top_k, key), listener)
+
+
+@app.command()
+def agent(
+    model: Model,
+    overrides: Overrides = None,
+    corpus: Corpus = None,
+    recipe: AgentRecipe = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+) -> None:
+    """Answer OpenAI's chat route, from Ray Serve. If RAYPIPE_AGENT_KEY is set, clients must send it."""
+    with exit_status():
+        from actors.cluster import connect, is_local, prepare_environment
+        from raypipe.http import read_key
+        from raypipe.http_server import address_of, listen, serve_forever
+        from raypipe.using.chat import chat_api
+        from raypipe.using.loading import choose_agent
+
+        prepare_environment()
+        key, listener = read_key(None, "RAYPIPE_AGENT_KEY", "agent"), listen(host, port)
+        chosen = choose_agent(model, recipe, corpus, overrides or [], is_local())
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that our Ray is ended too.
+        say("Starting the agent")
+        with connect():
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray's core has put in its own.
+            from actors.agent import hosted_agent
+
+            with hosted_agent(chosen) as answer:
+                name = chosen.recipe.run.name
+                say(f"Serving {name} at {address_of(listener)}/v1" + ", with no token" * (not key))
+                serve_forever(chat_api(answer, name, key), listener)
 
 
 if __name__ == "__main__":

@@ -2,9 +2,8 @@
 
 import asyncio
 import time
-from collections import defaultdict
 from collections.abc import Awaitable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
 from raypipe.data.problem import Problem
@@ -22,7 +21,6 @@ class Agent:
     engine: Engine
     env: Environment
     temperature: float
-    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # waited, by stage
 
     async def finish(self, problem: Problem, path: list[Node], seed: int) -> list[Node]:
         """Go on from the end of `path` until the episode is over, and return the new nodes."""
@@ -32,8 +30,10 @@ class Agent:
             request = Request(
                 tokens_of(so_far), self.env.max_action_tokens, self.temperature, turn_seed, self.env.stop
             )
-            completion = await self._timed("generation", self._generate(request))
-            outcome = await self._timed("tools", self.env.step(problem, so_far, completion.ids))
+            began = time.time()
+            completion = await self._generate(request)
+            written = time.time()
+            outcome = await self.env.step(problem, so_far, completion.ids)
             node = Node(
                 action_ids=completion.ids,
                 logprobs=completion.logprobs,
@@ -41,6 +41,7 @@ class Agent:
                 observation_ids=outcome.observation_ids,
                 finish_reason=outcome.limit or completion.finish_reason,
                 info=outcome.info,
+                times=(began, written, time.time()),
             )
             so_far.append(node)
             if outcome.done:
@@ -53,12 +54,6 @@ class Agent:
             raise
         except Exception as error:
             raise EngineFailure(f"{type(error).__name__}: {error}") from error
-
-    async def _timed(self, stage: str, work: Awaitable[T]) -> T:
-        started = time.monotonic()
-        result = await work
-        self.seconds[stage] += time.monotonic() - started
-        return result
 
 
 async def together(work: Iterable[Awaitable[T]]) -> list[T]:

@@ -3,12 +3,12 @@
 import hmac
 import json
 import socket
+from collections.abc import Callable
 from typing import Any
 
 import uvicorn
-from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi import FastAPI, HTTPException, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from raypipe.errors import InputError
@@ -17,9 +17,25 @@ MOST_BYTES = 8 << 20
 _TOO_LARGE = f"A request may have at most {MOST_BYTES} bytes"
 
 
-def new_api(title: str, key: str) -> FastAPI:
-    api = FastAPI(title=title, openapi_url=None, exception_handlers={RequestValidationError: _invalid})
-    api.add_middleware(_Guard, key=key)
+Refuse = Callable[[int, Any], Response]  # from a status and its cause
+
+
+def json_response(content: Any, status: int = 200) -> Response:
+    """In ASCII, since what a client sent may hold half of a surrogate pair."""
+    return Response(json.dumps(content), status, media_type="application/json")
+
+
+def _with_detail(status: int, cause: Any) -> Response:
+    return json_response({"detail": cause}, status)
+
+
+def new_api(title: str, key: str, refuse: Refuse = _with_detail) -> FastAPI:
+    handlers: dict[Any, Any] = {
+        RequestValidationError: lambda _, error: refuse(422, _details(error)),
+        HTTPException: lambda _, error: refuse(error.status_code, error.detail),
+    }
+    api = FastAPI(title=title, openapi_url=None, exception_handlers=handlers)
+    api.add_middleware(_Guard, key=key, refuse=refuse)
     return api
 
 
@@ -41,19 +57,18 @@ def serve_forever(api: FastAPI, listener: socket.socket) -> None:
     uvicorn.Server(config).run([listener])
 
 
-async def _invalid(_: Request, error: Any) -> Response:
-    """FastAPI's own reply, without repeating long input."""
-    details = [
+def _details(error: RequestValidationError) -> list[dict[str, Any]]:
+    """FastAPI's own, without repeating long input."""
+    return [
         {key: each[key] for key in ("type", "loc", "msg")}
         | ({"input": each["input"]} if isinstance(each["input"], str) and len(each["input"]) < 200 else {})
         for each in error.errors()[:20]
     ]
-    return Response(json.dumps({"detail": details}), 422, media_type="application/json")
 
 
 class _Guard:
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
+    def __init__(self, app: ASGIApp, key: str, refuse: Refuse) -> None:
+        self._app, self._key, self._refuse = app, key.encode(), refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         size = 0
@@ -73,9 +88,9 @@ class _Guard:
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         is_known = scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._key)
         if self._key and not is_known and scope["path"] != "/health":
-            return JSONResponse(
-                {"detail": "A bearer token is missing or wrong"}, 401, {"WWW-Authenticate": "Bearer"}
-            )
+            refusal = self._refuse(401, "A bearer token is missing or wrong")
+            refusal.headers["WWW-Authenticate"] = "Bearer"
+            return refusal
         if int(headers.get(b"content-length", 0)) > MOST_BYTES:
-            return JSONResponse({"detail": _TOO_LARGE}, 413)
+            return self._refuse(413, _TOO_LARGE)
         return None

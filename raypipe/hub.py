@@ -9,7 +9,8 @@ from raypipe.storage import expand
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
 _TOKENIZER = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
-_NEEDED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+AGENT_SETTINGS = "agent.yaml"
+_NEEDED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", AGENT_SETTINGS]
 
 
 def fetch_model(name: str) -> Path:

@@ -8,6 +8,7 @@ from typing import Any
 
 import peft
 import safetensors.torch
+from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import set_adapter
 from torch import Tensor
 
@@ -41,6 +42,15 @@ def using_frozen_adapter(model: Any) -> Iterator[None]:
         yield
     finally:
         set_adapter(model, _TRAINED)
+
+
+def merge_adapter(model: Any) -> None:
+    """In place. It leaves the plain architecture."""
+    for name, module in list(model.named_modules()):
+        if isinstance(module, LoraLayer):
+            module.merge()
+            model.set_submodule(name, module.get_base_layer())
+    del model.peft_config
 
 
 def save_adapter(weights: Mapping[str, Tensor], config: LoraConfig, folder: Path) -> None:

@@ -100,6 +100,9 @@ class Folder:
     def exists_as_folder(self) -> bool:
         return self._filesystem.get_file_info(self._path).type == fs.FileType.Directory
 
+    def has(self, name: str) -> bool:
+        return self._filesystem.get_file_info(f"{self._path}/{name}").type == fs.FileType.File
+
     def names(self) -> list[str]:
         found = self._filesystem.get_file_info(fs.FileSelector(self._path, allow_not_found=True))
         return sorted(info.base_name for info in found)

@@ -21,6 +21,8 @@ class Node:
     reward: float | None = None
     reward_parts: dict[str, float] | None = None
     advantage: float | None = None
+    # By the sampler's clock, and not stored: when the action began, when it ended, and when its tool did.
+    times: tuple[float, ...] = field(default=(), compare=False)
 
 
 @dataclass

@@ -92,5 +92,5 @@ def _values(column: pa.ChunkedArray) -> list[Any]:
 
 
 def _node(row: dict[str, Any]) -> Node:
-    fields = {name: row[name] for name in Node.__dataclass_fields__}
+    fields = {name: row[name] for name in Node.__dataclass_fields__ if name in row}
     return Node(**fields | {"info": json.loads(row["info"])})

@@ -6,6 +6,7 @@ import re
 from collections import deque
 from collections.abc import Sequence
 from pathlib import PurePosixPath
+from typing import TypeVar
 
 from raypipe.config.recipe import DataConfig, Recipe
 from raypipe.data.code.files import read_code_problems
@@ -16,6 +17,8 @@ from raypipe.data.sources import split_mapping
 from raypipe.data.world import generate_world
 from raypipe.errors import InputError
 from raypipe.storage import PULLED, expand
+
+T = TypeVar("T")
 
 _CORPUS_ROWS_CHECKED = 100_000  # The rest are checked as the index is built.
 _SUFFIXES = re.compile(r"(?<=.)(\.(jsonl?|ndjson|parquet|[ct]sv|txt|tar|t?gz))+$", re.IGNORECASE)
@@ -42,7 +45,7 @@ def check_searchable(recipe: Recipe) -> None:
         deque(itertools.islice(read_corpus(recipe.data.corpus), _CORPUS_ROWS_CHECKED), maxlen=0)
     elif not recipe.index.index or expand(recipe.index.index).is_file():
         raise InputError(
-            "The agent needs a corpus to search. Set data.corpus (for `eval`, --corpus), or "
+            "The agent needs a corpus to search. Set data.corpus (or give --corpus), or "
             "retriever.index to a folder that `raypipe index build` made, or another retriever.kind."
         )
 
@@ -70,7 +73,7 @@ def read_questions(files: Sequence[str], split: str | None = None, is_code: bool
     return problems
 
 
-def at_most(problems: list[Problem], limit: int | None) -> list[Problem]:
+def at_most(problems: list[T], limit: int | None) -> list[T]:
     """A fixed sample, since the first rows of a file are often all of one kind."""
     if limit is None or limit >= len(problems):
         return problems

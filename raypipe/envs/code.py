@@ -62,10 +62,13 @@ class CodeEnv:
 
     async def try_out(self, task: CodeTask, code: str) -> dict[str, Any]:
         code = code.rstrip()
-        verdict, tree = await self._grade((task, code)), parse(task.whole(code))
-        trial = {
-            "code": code,
-            "well_formed": bool(tree and tree.body),
+        tree = parse(task.whole(code))
+        trial: dict[str, Any] = {"code": code, "well_formed": bool(tree and tree.body)}
+        if not task.size:  # A user may ask for a program and give no tests.
+            return trial
+        verdict = await self._grade((task, code))
+        trial |= {
+            "results": "".join("F" if failure else "." for failure in verdict.failures),
             "tests_passed": verdict.share,
             "solved": verdict.share == 1,
             "shown_passed": not any(verdict.failures[: task.shown]),

@@ -55,6 +55,11 @@ def estimates(draws: Mapping[str, Numbers]) -> dict[str, Estimate]:
     }
 
 
+def intervals_of(predictions: Sequence[Prediction]) -> dict[str, list[float]]:
+    (draws,) = draw([predictions], np.random.default_rng(0))
+    return {name: [each.low, each.high] for name, each in estimates(draws).items()}
+
+
 def on_shared_questions(runs: Iterable[Sequence[Prediction]]) -> list[list[Prediction]]:
     """Each run's answers to the questions that all of them have a result for, in one order."""
     keyed = []

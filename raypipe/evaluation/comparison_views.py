@@ -8,7 +8,7 @@ from raypipe.evaluation.metrics import LABELS
 from raypipe.evaluation.tables import lay_out_table, shown_names, write_estimate
 
 _CURVE_ROWS = 6
-_AXIS_LABELS = {"step": "steps", "generated_tokens": "generated tokens", "tool_calls": "tool calls"}
+AXIS_LABELS = {"step": "steps", "generated_tokens": "generated tokens", "tool_calls": "tool calls"}
 
 
 def comparison_in_words(comparison: dict[str, Any], metric: str) -> str:
@@ -17,13 +17,15 @@ def comparison_in_words(comparison: dict[str, Any], metric: str) -> str:
     sections = [
         f"On the same {comparison['questions']} {comparison['split']} questions. "
         "In brackets: 95% intervals, over the questions and the seeds.",
-        _figures(groups, "figures"),
+        lay_out_table(figure_rows(groups, "figures")),
     ]
     if others:
-        sections += [f"Paired differences from {first['name']}:", _figures(others, "difference")]
+        sections += [
+            f"Paired differences from {first['name']}:",
+            lay_out_table(figure_rows(others, "difference")),
+        ]
     if first["settings"]:
-        rows = [[key, *(_setting(group["settings"][key]) for group in groups)] for key in first["settings"]]
-        sections += ["Recipe keys that differ:", lay_out_table([["", *(g["name"] for g in groups)], *rows])]
+        sections += ["Recipe keys that differ:", lay_out_table(setting_rows(groups))]
     if any(len(group["curve"]) > 1 for group in groups):
         sections += ["What training had spent, a run:", _curves(groups, metric)]
     if comparison["warnings"]:
@@ -45,7 +47,7 @@ def plot_curves(comparison: dict[str, Any], metric: str, kind: str) -> bytes:
             mean, low, high = ([p["figures"][metric][end] for p in points] for end in ("mean", "low", "high"))
             (line,) = panel.plot(spent, mean, marker="o", markersize=3)
             panel.fill_between(spent, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-        panel.set_xlabel(_AXIS_LABELS.get(axis, axis))
+        panel.set_xlabel(AXIS_LABELS.get(axis, axis))
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))
         panel.grid(alpha=0.3)
     panels[0].set_ylabel(f"{comparison['split']} {LABELS[metric]}")
@@ -57,7 +59,12 @@ def plot_curves(comparison: dict[str, Any], metric: str, kind: str) -> bytes:
     return picture.getvalue()
 
 
-def _figures(groups: list[dict[str, Any]], key: str) -> str:
+def setting_rows(groups: list[dict[str, Any]]) -> list[list[str]]:
+    rows = [[key, *(_setting(group["settings"][key]) for group in groups)] for key in groups[0]["settings"]]
+    return [["", *(group["name"] for group in groups)], *rows]
+
+
+def figure_rows(groups: list[dict[str, Any]], key: str) -> list[list[str]]:
     rows = [["", *(group["name"] for group in groups)]]
     if key == "figures":
         rows.append(["method", *(f"{group['method']}, step {group['step']}" for group in groups)])
@@ -68,11 +75,11 @@ def _figures(groups: list[dict[str, Any]], key: str) -> str:
         rows.append(
             [LABELS[name], *(write_estimate(name, **each, sign=sign) if each else "-" for each in found)]
         )
-    return lay_out_table(rows)
+    return rows
 
 
 def _curves(groups: list[dict[str, Any]], metric: str) -> str:
-    rows = [["", *(_AXIS_LABELS.get(axis, axis) for axis in AXES), LABELS[metric]]]
+    rows = [["", *(AXIS_LABELS.get(axis, axis) for axis in AXES), LABELS[metric]]]
     for group in groups:
         curve = group["curve"]
         for place in sorted({round(n * (len(curve) - 1) / (_CURVE_ROWS - 1)) for n in range(_CURVE_ROWS)}):

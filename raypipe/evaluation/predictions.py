@@ -32,6 +32,7 @@ class Prediction:
     well_formed: float | None = None
     tool_calls: float | None = None
     generated_tokens: float | None = None
+    searches: list[str] | None = None
     error: str | None = None  # Why the question could not be put to the agent.
     unscored: str | None = None  # Why the judge gave no verdict.
 
@@ -45,6 +46,7 @@ async def predict(agent: Agent, problem: Problem) -> Prediction:
         return replace(asked, error=str(getattr(error, "cause", error)))
     answer = path[-1].info.get("answer")
     figures: dict[str, Any] = match(answer, problem.answers) | cost_of(path)
+    figures["searches"] = [str(node.info["query"]) for node in path if "query" in node.info]
     return replace(asked, prediction=answer, well_formed=float(is_well_formed(path)), **figures)
 
 

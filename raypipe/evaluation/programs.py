@@ -20,12 +20,13 @@ async def predict_programs(agent: Agent, problem: Problem, config: EvalConfig) -
     )
     try:
         root = await agent.env.root(problem)
-        chains = await together(
-            _attempts(agent, problem, root, config.repairs, derive_seed(problem.id, sample))
+        samples = await together(
+            attempts(agent, problem, root, config.repairs, derive_seed(problem.id, sample))
             for sample in range(config.samples)
         )
     except (Outage, UnfitProblem) as error:
         return replace(asked, error=str(getattr(error, "cause", error)), scores={})
+    chains = [[program for _, program in sample] for sample in samples]
     firsts = [chain[0].info for chain in chains]
     rates = pass_at_k(len(firsts), sum(each["solved"] for each in firsts))
     scores = {f"pass_at_{k}": rate for k, rate in rates.items()}
@@ -43,14 +44,14 @@ async def predict_programs(agent: Agent, problem: Problem, config: EvalConfig) -
     )
 
 
-async def _attempts(agent: Agent, problem: Problem, root: Node, repairs: int, seed: int) -> list[Node]:
-    """The hidden tests have no say in when it stops."""
+async def attempts(agent: Agent, problem: Problem, root: Node, repairs: int, seed: int) -> list[list[Node]]:
+    """Each is a prompt and a program. The hidden tests have no say in when it stops."""
     assert isinstance(agent.env, CodeEnv)
-    chain = await agent.finish(problem, [root], seed)
-    while len(chain) <= repairs and not chain[-1].info["shown_passed"]:
+    paths = [[root, *await agent.finish(problem, [root], seed)]]
+    while len(paths) <= repairs and not (trial := paths[-1][-1].info).get("shown_passed", True):
         try:
-            root = agent.env.prompt(problem, chain[-1].info)
+            root = agent.env.prompt(problem, trial)
         except UnfitProblem:
             break
-        chain += await agent.finish(problem, [root], derive_seed(seed, "repair", len(chain)))
-    return chain
+        paths.append([root, *await agent.finish(problem, [root], derive_seed(seed, "repair", len(paths)))])
+    return paths

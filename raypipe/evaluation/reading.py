@@ -30,6 +30,8 @@ def prediction_from(record: Record, dataset: str, row: int) -> Prediction:
     question = record.optional_text("question", "")
     known: dict[str, Any] = {name: _number(record, name) for name in (*_SHARES, *_COUNTS)}
     known |= {name: _cause(record, name) for name in ("error", "unscored")}
+    if isinstance(searches := record.first("searches"), list):
+        known["searches"] = [whole_characters(str(query)) for query in searches]
     if "full_output" in record.fields:  # BAPO's
         prompt = record.optional_text("prompt", "")
         question = question or [prompt, *_USERS_TURN.findall(prompt)][-1].strip()

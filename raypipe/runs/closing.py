@@ -30,7 +30,7 @@ def closing_words(summary: dict[str, Any], recipe: Recipe, source: str) -> str:
         shown += ["precision", "reliability"] if getattr(recipe.env, "abstain", False) else []
         lines += [_change(metric, first, last) for metric in shown if metric in first and metric in last]
     control = "expansion.kind=random advantage=tree+group" if recipe.expansion.kind == "chains" else _GRPO
-    uri = summary["mlflow"]["uri"]
+    uri, folder = summary["mlflow"]["uri"], shlex.quote(summary["dir"])
     curves = (
         uri if uri.startswith("http") else f"{_program('mlflow')} ui --backend-store-uri {shlex.quote(uri)}"
     )
@@ -42,9 +42,11 @@ def closing_words(summary: dict[str, Any], recipe: Recipe, source: str) -> str:
         f"Trees, predictions and checkpoints are in {summary['dir']}",
         "",
         "Try next:",
+        f"  read its rollouts    {_program('raypipe')} view {folder}",
+        f"  put it a question    {_program('raypipe')} ask {folder} 'QUESTION'",
         f"  see the curves       {curves}",
         f"  trees or chains?     {command} {control}",
-        f"  set two side by side {_program('raypipe')} compare {shlex.quote(summary['dir'])} OTHER_RUN",
+        f"  set two side by side {_program('raypipe')} compare {folder} OTHER_RUN",
         f"  your own questions   {command} {own_files}",
     ]
     return "\n".join(lines)

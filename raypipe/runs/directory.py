@@ -26,6 +26,7 @@ from raypipe.tree import Group
 from raypipe.tree_arrow import from_table, to_table
 
 FORMAT = 1
+REPORT = "report.html"
 _OF_A_STEP = r"(?:step|test|validation)-(\d{6,})\.(?:parquet|jsonl)"
 HISTORY_KEYS = {"test": "eval", "validation": "validation"}  # in summary.json
 

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
-from typing import Any
 
 from raypipe import fingerprints
-from raypipe.config.loading import make_recipe, merge, read_recipe
+from raypipe.config.loading import make_recipe, merge
 from raypipe.config.recipe import Recipe
 from raypipe.data.code.files import holds_code
 from raypipe.data.problem import Problem
@@ -16,6 +14,7 @@ from raypipe.hub import fetch_model
 from raypipe.judging.service import judge_identity
 from raypipe.plugins.loading import plugin_identity
 from raypipe.retrieval.index import index_name
+from raypipe.runs.agent_settings import agent_values, has_data
 from raypipe.runs.checkpoints import Checkpoint
 from raypipe.runs.directory import RunDirectory
 from raypipe.runs.inputs import Inputs, check_index, check_models, portable
@@ -23,19 +22,6 @@ from raypipe.runs.stored import StoredRun, find_weights, names_in
 from raypipe.runs.submitted import check_lasting
 from raypipe.secrets import redact
 
-# These say which run the weights are from, so that `compare` can tell it from others.
-_TRAINING = (
-    "run",
-    "model",
-    "expansion",
-    "reward",
-    "boundary",
-    "advantage",
-    "flow",
-    "learner",
-    "loss",
-    "warm_start",
-)
 _NOT_WHAT_IS_FOUND = {"max_workers", "gpus", "key_variable", "batch", "concurrency", "rate", "cache"}
 
 
@@ -73,22 +59,13 @@ def load_eval_inputs(request: EvalRequest, is_local: bool) -> EvalInputs:
 
 
 def _recipe(request: EvalRequest, run: StoredRun | None) -> Recipe:
-    values: dict[str, Any] = read_recipe(request.recipe) if request.recipe else run.values if run else {}
-    if run:
-        values = values | {section: run.values.get(section) for section in _TRAINING}
-        if not request.recipe and "***" in (run.recipe.tracking.uri or ""):
-            values = merge(values, {"tracking": {"uri": None}})  # Its password was not stored.
-    else:
-        name = PurePosixPath(request.model).name or "model"
-        values = merge(values, {"model": {"name": request.model, "lora": None}, "run": {"name": name}})
-    if not (run or request.recipe) and request.data and holds_code(request.data[0]):
-        values |= {"env": {"kind": "code"}, "reward": {"kind": "tests"}}
-    if request.corpus and "index" in values.get("retriever", {}):
-        values = merge(values, {"retriever": {"index": None}})
-    data = {"test": list(request.data), "corpus": request.corpus}
-    given = {"data": {key: value for key, value in data.items() if value}, "run": {"dir": request.out}}
-    if not (run or request.recipe or request.data):
-        raise InputError("Name the questions with --data, and the passages to search with --corpus.")
+    values = agent_values(request.model, run, request.recipe, request.corpus)
+    if not has_data(values):
+        if not request.data:
+            raise InputError("Name the questions with --data, and the passages to search with --corpus.")
+        if "env" not in values and holds_code(request.data[0]):
+            values |= {"env": {"kind": "code"}, "reward": {"kind": "tests"}}
+    given = {"data": {"test": list(request.data)} if request.data else {}, "run": {"dir": request.out}}
     return make_recipe(merge(values, given), request.overrides, "The recipe of this evaluation")
 
 

@@ -9,7 +9,7 @@ from raypipe.config.recipe import Recipe
 from raypipe.method import method_name
 from raypipe.runs.directory import public_values
 
-_INCIDENTAL = ("run.seed", "run.name", "run.dir", "tracking.uri", "tracking.experiment")
+_INCIDENTAL = ("run.seed", "run.name", "run.dir", "tracking.uri", "tracking.experiment", "tracking.traces")
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,9 @@ from raypipe.runs import memory
 from raypipe.runs.directory import run_location
 from raypipe.runs.inputs import check_tools, load_data
 from raypipe.runs.layout import Layout, Role, lay_out, this_machine
+from raypipe.runs.mlflow_store import check_store
 from raypipe.runs.resuming import earlier_run, find_fork
 from raypipe.runs.submitted import check_lasting
-from raypipe.runs.tracking import check_store
 from raypipe.sandbox.choice import check_sandbox
 from raypipe.secrets import redact
 from raypipe.storage import Folder

@@ -7,18 +7,21 @@ from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from typing import Any
 
-from raypipe.evaluation.bootstrap import paired_gains
+from raypipe.evaluation.bootstrap import intervals_of, paired_gains
 from raypipe.evaluation.metrics import by_dataset, require_figures, summarize
 from raypipe.evaluation.predictions import Prediction
 from raypipe.runs.checkpoints import Checkpoint, committed_steps, remove_checkpoint, remove_uncommitted
-from raypipe.runs.directory import FORMAT, HISTORY_KEYS
+from raypipe.runs.directory import FORMAT, HISTORY_KEYS, REPORT
 from raypipe.runs.guards import ADVICE, new_signs
 from raypipe.runs.inputs import Inputs
 from raypipe.runs.labels import label_run, metric_names
 from raypipe.runs.retention import best_step, steps_to_keep
 from raypipe.runs.stored import StoredRun
+from raypipe.runs.traces import Trace
 from raypipe.runs.tracking import Tracker
 from raypipe.secrets import redact
+from raypipe.viewing.html import render
+from raypipe.viewing.pages import run_page
 
 _GAINS = ("pass_at_1", "em", "f1", "judged", "precision", "reliability")
 
@@ -98,6 +101,10 @@ class RunRecord:
         self.log(step, {**metrics, "time/elapsed_s": time.monotonic() - self._started})
         return [ADVICE[sign] for sign in signs]
 
+    def add_traces(self, traces: Sequence[Trace]) -> None:
+        for trace in traces:
+            self._tracker.trace(trace)
+
     def set_dropped(self, problems: Sequence[dict[str, Any]]) -> None:
         self._directory.write_dropped(problems)
         self.summary["dropped"] = dict(Counter(redact(each["reason"]) for each in problems))
@@ -112,6 +119,7 @@ class RunRecord:
         require_figures(predictions)
         figures = summarize(predictions)
         entry: dict[str, Any] = {"step": step, **figures}
+        entry["intervals"] = intervals_of(predictions)
         if len(datasets := by_dataset(predictions)) > 1:
             entry["datasets"] = {name: summarize(rows) for name, rows in datasets.items()}
         history = [each for each in self.summary[HISTORY_KEYS[split]] if each["step"] != step]
@@ -149,9 +157,19 @@ class RunRecord:
             self.summary["error"] = redact(error)
         with suppress(OSError):  # MLflow may keep us waiting, and is told even if the disk is full.
             self._save()
+        if self.summary["job"] == "train" and status != "interrupted":  # A stopped job has only seconds.
+            self._publish_report()
         self._tracker.end(status, self.summary.get("error"))
         with suppress(OSError) if error else nullcontext():
             self._save()
+
+    def _publish_report(self) -> None:
+        try:
+            page = render(run_page(StoredRun(self._directory.folder.location)))
+            self._tracker.attach(REPORT, page)
+            self._directory.folder.write(REPORT, page.encode())
+        except Exception as error:  # It can be made again, and must not decide how the run ends.
+            print(redact(f"{REPORT} could not be made: {type(error).__name__}: {error}"))
 
     def _tag_warning(self, step: int, sign: str) -> None:
         self._tracker.tag(f"warning.{sign}", f"Step {step}: {ADVICE[sign]}")

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import yaml
 
 from raypipe.config.loading import make_recipe
@@ -77,6 +79,12 @@ class StoredRun:
         if step <= self.summary["steps"]:
             return self._read(trees_file(step), from_parquet)
         return self._read(bad_batch_file(step), from_parquet)
+
+    def trees(self, step: int) -> pa.Table | None:
+        """None if they are gone: a run in progress may be rolling back, and users clear room."""
+        if not self.folder.has(trees_file(step)):
+            return None
+        return self._read(trees_file(step), lambda content: pq.read_table(pa.BufferReader(content)))
 
     def _mapping(self, name: str, parse: Callable[[bytes], Any]) -> dict[str, Any]:
         if not isinstance(content := self._read(name, parse), dict):

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from raypipe.config.recipe import Recipe
 from raypipe.errors import InputError
-from raypipe.runs.tracking import chosen_uri
+from raypipe.runs.mlflow_store import chosen_uri
 from raypipe.secrets import redact
 from raypipe.storage import absolute, expand
 

@@ -1,75 +1,23 @@
 """One run in MLflow."""
 
 import logging
-import os
 import queue
 import re
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from raypipe.config.recipe import TrackingConfig
-from raypipe.errors import InputError
 from raypipe.runs.labels import Label
+from raypipe.runs.mlflow_store import explained, find_run, open_experiment, store_uri
+from raypipe.runs.traces import Trace, send_trace
 from raypipe.secrets import redact
-from raypipe.storage import Folder, home
 
 _log = logging.getLogger(__name__)
 _RETRY_S, _PATIENCE_S = 5, 30
-_OPENS_ON_TRAINING_RUNS = {"mlflow.experimentKind": "custom_model_development"}  # And not on traces.
-
-
-def chosen_uri(config: TrackingConfig) -> str | None:
-    return config.uri or os.environ.get("MLFLOW_TRACKING_URI") or None
-
-
-def check_store(config: TrackingConfig) -> str:
-    """Says where runs would be tracked. A store that does not exist yet is not created."""
-    uri = chosen_uri(config) or _local_uri()
-    with _explained(uri):
-        if uri.startswith("sqlite:///") and not (file := Path(uri.removeprefix("sqlite:///"))).exists():
-            Folder(str(file.parent)).try_writing()
-            return f"{uri} can be created"
-        _find_experiment(_client(uri), config.experiment)
-    return f"{uri} answers"
-
-
-def _local_uri() -> str:
-    return f"sqlite:///{home() / 'mlflow.db'}"
-
-
-def _client(uri: str) -> Any:
-    # MLflow reads these on import. Its own retries would take minutes.
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
-    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
-    from mlflow import MlflowClient
-
-    return MlflowClient(uri)
-
-
-def _find_experiment(client: Any, name: str) -> str | None:
-    found = client.get_experiment_by_name(name)
-    if found and found.lifecycle_stage == "deleted":
-        raise InputError(f"The MLflow experiment {name} is deleted. Set another tracking.experiment.")
-    return found and found.experiment_id
-
-
-@contextmanager
-def _explained(uri: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # Each kind of store raises errors of its own.
-        raise InputError(redact(f"Cannot use MLflow at {uri}. Check tracking.uri. ({error})")) from None
 
 
 class Tracker:
@@ -79,7 +27,7 @@ class Tracker:
     """
 
     def __init__(self, config: TrackingConfig, must_answer: bool = True) -> None:
-        self.uri = chosen_uri(config) or _local_uri()
+        self.uri = store_uri(config)
         self.run_id: str | None = None
         self.is_behind = False
         self._config = config
@@ -88,7 +36,7 @@ class Tracker:
         self._answers = 0
         self._is_ending, self._has_ended = threading.Event(), threading.Event()
         if must_answer:
-            with _explained(self.uri):
+            with explained(self.uri):
                 self._connect()
 
     def start(self, label: Label, earlier_id: str | None = None) -> None:
@@ -97,7 +45,7 @@ class Tracker:
         if earlier_id:
             self._calls.put(lambda: self._rejoin(label))
         else:
-            with _explained(self.uri):
+            with explained(self.uri):
                 self._create(label)
         threading.Thread(target=self._work, daemon=True).start()
 
@@ -111,12 +59,12 @@ class Tracker:
     def attach(self, name: str, content: dict[str, Any] | str) -> None:
         def send() -> None:
             log = self._client.log_text if isinstance(content, str) else self._client.log_dict
-            try:
-                log(self.run_id, content, name)
-            except Exception as error:  # Artifacts are kept elsewhere, and must not hold the metrics up.
-                _log.warning("MLflow did not take %s: %s", name, redact(str(error)))
+            log(self.run_id, content, name)
 
-        self._calls.put(send)
+        self._try_once(name, send)
+
+    def trace(self, trace: Trace) -> None:
+        self._try_once("a trace", lambda: send_trace(self.uri, self._experiment, str(self.run_id), trace))
 
     def end(self, status: str, error: str | None) -> None:
         """Waits for as long as the store keeps answering."""
@@ -131,14 +79,19 @@ class Tracker:
             pass
         self.is_behind |= not self._has_ended.is_set()
 
+    def _try_once(self, what: str, call: Callable[[], object]) -> None:
+        """For what a store may keep elsewhere or not at all, and must not hold the metrics up."""
+
+        def send() -> None:
+            try:
+                call()
+            except Exception as error:
+                _log.warning("MLflow did not take %s: %s", what, redact(str(error)))
+
+        self._calls.put(send)
+
     def _connect(self) -> None:
-        home().mkdir(parents=True, exist_ok=True)
-        with FileLock(home() / "mlflow.lock"):  # Two runs must not both create the tables or the experiment.
-            self._client, name = _client(self.uri), self._config.experiment
-            artifacts = None if chosen_uri(self._config) else (home() / "artifacts").as_uri()
-            self._experiment = _find_experiment(self._client, name) or self._client.create_experiment(
-                name, artifacts, _OPENS_ON_TRAINING_RUNS
-            )
+        self._client, self._experiment = open_experiment(self._config)
 
     def _create(self, label: Label) -> None:
         from mlflow.entities import Param
@@ -148,13 +101,7 @@ class Tracker:
 
     def _rejoin(self, label: Label) -> None:
         self._connect()
-        try:
-            run = self._client.get_run(self.run_id)
-        except Exception as error:
-            if getattr(error, "error_code", None) != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            run = None
-        if run is None or run.info.lifecycle_stage == "deleted":
+        if (run := find_run(self._client, self.run_id)) is None:
             self._create(label)
             return
         for name in run.data.metrics:

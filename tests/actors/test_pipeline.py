@@ -4,17 +4,22 @@ import asyncio
 import json
 import os
 import shutil
+import threading
 import time
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
+import openai
 import pyarrow.parquet as pq
 import pytest
 import ray
 import torch
+import uvicorn
 from mlflow import MlflowClient
 from ray import serve
 
+from actors.agent import hosted_agent
 from actors.run import run_recipe
 from raypipe.config.loading import load_recipe
 from raypipe.config.recipe import WorldConfig
@@ -24,6 +29,7 @@ from raypipe.data.problem import Problem
 from raypipe.data.records import to_json_lines
 from raypipe.data.world import generate_world
 from raypipe.errors import RunError
+from raypipe.http_server import address_of, listen
 from raypipe.retrieval.index import open_index
 from raypipe.runs.checkpoints import list_checkpoints
 from raypipe.runs.claim import Claim
@@ -34,11 +40,14 @@ from raypipe.storage import Folder
 from raypipe.text import Codec
 from raypipe.tree import tokens_of
 from raypipe.tree_arrow import from_table, to_table
+from raypipe.using.chat import chat_api
+from raypipe.using.loading import choose_agent
 from tests.audit import audit, lines
 from tests.command import refusal_of, result_of
 from tests.scripted import episode, scripted_agent
 from tests.tiny import plain_logprobs, plain_scores, tiny_model
 from tests.tiny_run import tiny_overrides
+from tests.waiting import eventually
 
 TOO_LONG = {"id": "long", "question": "zq " * 999, "answer": "x"}
 
@@ -193,6 +202,57 @@ def test_the_run_directory_and_mlflow_tell_the_same_story(run):
     assert metrics[1]["learner/sampler_gap"] < 1e-4
     assert (run.dir / "tokenizer/tokenizer.json").is_file()
     assert_nothing_is_left()
+
+
+def test_mlflow_has_the_report_and_a_trace_of_one_episode_of_each_step(run, codec):
+    client, tracked = mlflow_run(run.summary)
+    report = Path(client.download_artifacts(tracked.info.run_id, "report.html")).read_text()
+    assert report == (run.dir / "report.html").read_text()
+    assert "finished at step 6" in report
+    traces = client.search_traces(locations=[tracked.info.experiment_id], run_id=tracked.info.run_id)
+    assert sorted(int(trace.info.tags["step"]) for trace in traces) == [1, 2, 3, 4, 5, 6]
+    for trace in traces:
+        (group,) = (each for each in run.groups if each.id == int(trace.info.tags["group"]))
+        turns = group.kept_paths()[0][1:]
+        (whole,), written, calls = (trace.search_spans(span_type=kind) for kind in ("AGENT", "LLM", "TOOL"))
+        assert [span.outputs["text"] for span in written] == [codec.decode(n.action_ids) for n in turns]
+        queries = [span.inputs["query"] for span in calls if span.name == "search"]
+        assert queries == [node.info["query"] for node in turns if "query" in node.info]
+        assert whole.outputs["reward"] == turns[-1].reward
+        assert (
+            tracked.info.start_time * 1e6 < whole.start_time_ns < written[-1].end_time_ns <= whole.end_time_ns
+        )
+
+
+def test_ask_and_the_served_agent_give_the_answers_of_the_last_evaluation(run):
+    expected = sorted(lines(run.dir / "eval/test-000006.jsonl")[:12], key=lambda row: not row["prediction"])[
+        :3
+    ]
+    asked = result_of("ask", run.dir, expected[0]["question"])
+    assert asked["answer"] == expected[0]["prediction"]
+    assert [step["query"] for step in asked["steps"] if step["query"] is not None] == expected[0]["searches"]
+
+    with (
+        listen("127.0.0.1", 0) as listener,
+        hosted_agent(choose_agent(str(run.dir), None, None, [])) as answer,
+    ):
+        server = uvicorn.Server(uvicorn.Config(chat_api(answer, "mine"), log_level="warning"))
+        threading.Thread(target=server.run, args=([listener],), daemon=True).start()
+        client = openai.OpenAI(base_url=f"{address_of(listener)}/v1", api_key="none", timeout=120)
+
+        def reply(question):
+            return client.chat.completions.create(
+                model="mine", messages=[{"role": "user", "content": question}]
+            )
+
+        try:
+            answers = [reply(row["question"]).choices[0].message.content for row in expected]
+            with pytest.raises(openai.BadRequestError, match="max_context_tokens"):
+                reply(TOO_LONG["question"])
+        finally:
+            server.should_exit = True
+    assert answers == [row["prediction"] or "" for row in expected]
+    eventually(lambda: not serve.status().applications, "the agent to leave")
 
 
 def test_a_lasting_outage_ends_the_run_with_its_cause_and_trains_on_nothing(tmp_path, model_folder):

@@ -29,7 +29,8 @@ WORLD = generate_world(WorldConfig(people=100, towns=10))
 
 def start(name, corpus, host, *settings):
     layout = lay_out(load_recipe("quickstart", settings), {"CPU": 2}, can_grow=False)
-    return deploy([retriever_application(name, corpus, layout, host)], silence_s=300)[0]
+    deploy([retriever_application(name, corpus, layout, host)], silence_s=300)
+    return serve.get_app_handle(name)
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,9 @@ from raypipe.runs.directory import RunDirectory
 
 
 @pytest.fixture
-def stored(tmp_path):
+def stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
     def store(recipe, seed, right, questions=range(400), inputs=None):
         """A run that ends by answering the questions in `right`."""
         directory = RunDirectory(str(tmp_path / f"{recipe}-{seed}"))

@@ -1,10 +1,12 @@
 """Two real processes against one, and against the plain gradient."""
 
 import random
+import shutil
 
 import pytest
 import torch
 import torch.distributed as dist
+from transformers import AutoModelForCausalLM
 
 from raypipe.config.recipe import LearnerConfig, LoraConfig, LossConfig, WarmStartConfig
 from raypipe.learning import scorer
@@ -13,7 +15,9 @@ from raypipe.lora import add_adapter
 from raypipe.runs.checkpoints import list_checkpoints, save_checkpoint
 from raypipe.storage import Folder
 from raypipe.tree import Group, Node, Tree
+from tests.command import result_of
 from tests.learning.plain import assert_same, first_gradient, plain_gradient, random_group, state_of
+from tests.stored_run import Written
 from tests.tiny import VOCABULARY, plain_scores, tiny_model
 
 BUDGETS = (1000, 55, 1)
@@ -84,6 +88,7 @@ def rank_main(rank, folder):
             learner = learner_of(55, dtype, **settings)
             learner.step(uneven_batch(), lr=1e-3)
             results[name, "gradient", dtype] = first_gradient(learner)
+            results[name, "probe", dtype] = learner.probe([5, 6, 7]).logprobs
             checkpoints = Folder(f"{folder}/{rank}-{name}-{dtype}")
             save_checkpoint(checkpoints, 1, learner.optimizer.state(), {}, {})
             restored = learner_of(55, dtype, seed=9, **settings)
@@ -148,3 +153,20 @@ def test_a_checkpoint_of_two_ranks_continues_on_one_and_on_two(two_ranks, one_ra
     following = results[sharding, "next", dtype]
     assert_same(state_of(alone, "weights"), following, tolerance=1e-5 if dtype == torch.float32 else 1e-3)
     assert_same(results[sharding, "restored", dtype], following, tolerance=0)
+
+
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_a_checkpoint_of_two_ranks_exports_as_the_model_that_they_trained(
+    two_ranks, model_folder, tmp_path, sharding
+):
+    """Pitfall 34."""
+    folder, results = two_ranks
+    run = Written(tmp_path / "run", model_folder)
+    shutil.copytree(folder / f"0-{sharding}-{torch.float32}", run.path / "checkpoints")
+    model = AutoModelForCausalLM.from_pretrained(result_of("export", run.path, tmp_path / "model")["path"])
+    assert plain_scores(model, [5], [6, 7]) == pytest.approx(
+        results[sharding, "probe", torch.float32], abs=1e-5
+    )
+    assert plain_scores(model, [5], [6, 7]) != pytest.approx(
+        plain_scores(tiny_model(), [5], [6, 7]), abs=1e-3
+    )

@@ -89,7 +89,7 @@ def _mbpp(record: Record) -> tuple[str, CodeTask]:
         setup=record.source("test_setup_code"),
         reference=record.source("code") or None,
     )
-    return _with_example(record.text("text", "prompt"), task), task
+    return with_example(record.text("text", "prompt"), task), task
 
 
 def _plain(record: Record) -> tuple[str, CodeTask]:
@@ -109,14 +109,14 @@ def _plain(record: Record) -> tuple[str, CodeTask]:
         task = task_from_asserts(
             _listed(record, "tests"), entry, setup=setup, reference=reference, buggy=buggy
         )
-    return (question if buggy else _with_example(question, task)), task
+    return (question if buggy else with_example(question, task)), task
 
 
 def _listed(record: Record, key: str) -> list[str]:
     return record.texts(key) if record.first(key) else []
 
 
-def _with_example(question: str, task: CodeTask) -> str:
+def with_example(question: str, task: CodeTask) -> str:
     """It is how the model learns the function's name."""
     return f"{question}\nIt should pass this test:\n{task.describe(0)}" if task.size else question
 

@@ -1,0 +1,78 @@
+"""Put one question to an agent: `raypipe ask`, or `python -m jobs.ask`."""
+
+import asyncio
+import sys
+import textwrap
+from contextlib import closing, redirect_stdout
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from jobs.command import (
+    AgentRecipe,
+    AsJson,
+    Corpus,
+    Model,
+    Overrides,
+    exit_status,
+    new_app,
+    print_result,
+    printable,
+)
+from raypipe.errors import EngineFailure, Outage, RunError
+
+if TYPE_CHECKING:
+    from raypipe.using.answering import Answer
+    from raypipe.using.loading import Chosen
+
+app = new_app()
+
+
+@app.command()
+def ask(
+    model: Model,
+    question: str,
+    overrides: Overrides = None,
+    corpus: Corpus = None,
+    recipe: AgentRecipe = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run an agent once, with no Ray, and show its searches and its answer."""
+    with exit_status():
+        from actors.cluster import prepare_environment
+        from raypipe.using.loading import choose_agent
+        from raypipe.using.questions import check_question
+
+        check_question(question)
+        prepare_environment()
+        # For one question, vLLM's start would take longer than it saves.
+        chosen = choose_agent(model, recipe, corpus, ["generator.engine=torch", *(overrides or [])])
+        with redirect_stdout(sys.stderr):
+            given = asyncio.run(_answer(chosen, question))
+        print_result(vars(given), printable(_in_words(given)), as_json)
+
+
+async def _answer(chosen: "Chosen", question: str) -> "Answer":
+    from raypipe.runs.layout import lay_out, this_machine
+    from raypipe.using.answering import Answerer
+
+    settled = lay_out(chosen.recipe, this_machine(), can_grow=False, trains=False).recipe
+    with closing(await Answerer.start(replace(chosen, recipe=settled))) as answerer:
+        try:
+            return await answerer.answer(question)
+        except (Outage, EngineFailure) as error:
+            raise RunError(f"There is no answer, because {error}.") from None
+
+
+def _in_words(given: "Answer") -> str:
+    lines = []
+    for step in given.steps:
+        for label, text in (("agent", step["wrote"]), ("tool", step["given"])):
+            if text.strip():
+                lines.append(f"{label:<7}{textwrap.indent(text.strip(), ' ' * 7).lstrip()}")
+    if given.answer is None:
+        return "\n".join([*lines, "", f"It gave no answer ({given.steps[-1]['ended'].replace('_', ' ')})."])
+    return "\n".join([*lines, "", "Answer:" + ("\n" if "\n" in given.answer else " ") + given.answer])
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,25 @@
+"""When a group was sampled, and what it waited for. This travels beside the group, and is not stored."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from raypipe.tree import Group
+
+
+@dataclass(frozen=True)
+class Timing:
+    # In seconds, summed over the branches.
+    generation: float = 0.0
+    tools: float = 0.0
+    judging: float = 0.0
+    first_path: list[tuple[float, ...]] = field(default_factory=list)  # `Node.times`, after the root
+
+    @classmethod
+    def of(cls, group: Group) -> Self:
+        times = [node.times for node in group.nodes() if node.times]
+        first_path = [node.times for node in group.kept_paths()[0][1:]]
+        return cls(
+            generation=sum(written - began for began, written, _ in times),
+            tools=sum(ended - written for _, written, ended in times),
+            first_path=first_path if all(first_path) else [],  # A plug-in may make nodes of its own.
+        )

@@ -1,0 +1,1 @@
+"""Runs as one HTML file: curves, time, the tree explorer, and answers side by side."""

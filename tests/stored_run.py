@@ -1,0 +1,51 @@
+"""Run directories written with no Ray, from scripted policies in the real environments."""
+
+import asyncio
+from pathlib import Path
+
+from raypipe.config.loading import load_recipe
+from raypipe.learning.advantages import assign_advantages
+from raypipe.method import Scorers, make_reward
+from raypipe.rewards.base import score_group
+from raypipe.runs.batch_metrics import batch_metrics
+from raypipe.runs.directory import RunDirectory
+from raypipe.tree import Group
+
+STEP = {
+    **{"time/step_s": 10, "time/learn_s": 6, "time/wait_s": 3, "time/held_back_s": 2},
+    **{"learner/packed_tokens": 100, "learner/path_tokens": 400},
+}
+
+
+class Written:
+    def __init__(self, folder, model_folder, source="quickstart", *settings):
+        self.path, self.directory = folder, RunDirectory(str(folder))
+        self.recipe = load_recipe(source, [f"model.name={model_folder}", *settings])
+        self.summary = {"format": 1, "job": "train", "status": "running", "steps": 0, "eval": []}
+        self.lines, self.groups = [{"step": 0}], 0
+        self.directory.write_config(self.recipe)
+        self.directory.write_tokenizer(Path(model_folder))
+        self.directory.write_summary(self.summary)
+
+    def step(self, *grown):
+        """Each is a problem and its trees."""
+        step, groups = self.summary["steps"] + 1, []
+        for problem, trees in grown:
+            group = Group(self.groups, problem.dataset, problem.id, 0, trees, step)
+            asyncio.run(score_group(make_reward(self.recipe.reward, Scorers(), ""), problem, group))
+            assign_advantages(group, self.recipe.advantage)
+            groups.append(group)
+            self.groups += 1
+        self.directory.write_trees(step, groups)
+        self.lines.append({"step": step} | STEP | batch_metrics(groups, version=0))
+        self.directory.write_metrics(self.lines)
+        self._save(steps=step)
+
+    def evaluate(self, predictions, **figures):
+        step = self.summary["steps"]
+        self.directory.write_predictions("test", step, predictions)
+        self._save(eval=[*self.summary["eval"], {"step": step, "n": len(predictions), **figures}])
+
+    def _save(self, **changes):
+        self.summary |= changes
+        self.directory.write_summary(self.summary)
