@@ -87,10 +87,10 @@ def time_to(target: float, side: dict) -> dict:
 if __name__ == "__main__":
     flags = parser(__doc__, rounds=2)
     flags.add_argument(
-        "--target", type=float, default=0.6, help="the exact match to reach; 0 leaves that out"
+        "--target", type=float, default=0.95, help="the exact match to reach; 0 leaves that out"
     )
-    flags.add_argument("--most-steps", type=int, default=32, help="in which to reach it")
-    flags.add_argument("--trl-micro-batch", type=int, default=4)
+    flags.add_argument("--most-steps", type=int, default=16, help="in which to reach it")
+    flags.add_argument("--trl-micro-batch", type=int, default=4, help="raise it on a GPU")
     peers, given, work = peer_python(".venv-peers", "setup-peers"), begin(flags), Workload()
     steps, paths = 1 if given.quick else EVERY, PATHS * work.recipe.flow.groups_per_step
     sides = {

@@ -55,7 +55,7 @@ class Workload:
         self._index = open_index(str(self.folder / "world/corpus.jsonl"), recipe.index, home() / "indexes")
         self.env = make_env(recipe.env, self.codec, self._search)
         self.reward = make_reward(recipe.reward, Scorers(), recipe.model.name)
-        self.warm = self.folder / "warm"
+        self.warm = self.folder / f"warm-{recipe.warm_start.demonstrations}"
         if not self.warm.exists():
             in_a_passing_thread(self._warm_start)
         self.model_config = recipe.model.model_copy(update={"name": str(self.warm)})

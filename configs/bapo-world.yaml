@@ -22,6 +22,7 @@ generator:
 learner:
   lr: 2e-5
 warm_start:
+  demonstrations: 32
   abstentions: 3
 eval:
   every: 32

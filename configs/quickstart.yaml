@@ -30,7 +30,7 @@ learner:
   schedule: linear
   micro_batch_tokens: 1280
 warm_start:
-  demonstrations: 32
+  demonstrations: 64  # After 32 it cannot tell when to search again, and RL may then drop the second search.
 eval:
   every: 32
   splits: [test]

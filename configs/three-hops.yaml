@@ -16,6 +16,6 @@ generator:
 retriever:
   top_k: 2
 warm_start:
-  demonstrations: 64
+  demonstrations: 96
 eval:
   every: 8

@@ -22,6 +22,8 @@ retriever:
 learner:
   lr: 2e-5
   micro_batch_tokens: 512
+warm_start:
+  demonstrations: 32
 eval:
   every: 60
   splits: [validation, test]

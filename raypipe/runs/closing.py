@@ -22,6 +22,8 @@ def closing_words(summary: dict[str, Any], recipe: Recipe, source: str) -> str:
         lines.append(
             "MLflow is out of reach, and lacks some metrics. Run this command again to fill them in."
         )
+    if "report_error" in summary:
+        lines.append(f"The report could not be made ({summary['report_error']}).")
     split, history = ("test", summary["eval"]) if summary["eval"] else ("validation", summary["validation"])
     if len(history) > 1:
         first, last = history[0], history[-1]

@@ -164,12 +164,13 @@ class RunRecord:
             self._save()
 
     def _publish_report(self) -> None:
+        self.summary.pop("report_error", None)
         try:
             page = render(run_page(StoredRun(self._directory.folder.location)))
             self._tracker.attach(REPORT, page)
             self._directory.folder.write(REPORT, page.encode())
         except Exception as error:  # It can be made again, and must not decide how the run ends.
-            print(redact(f"{REPORT} could not be made: {type(error).__name__}: {error}"))
+            self.summary["report_error"] = redact(f"{type(error).__name__}: {error}")
 
     def _tag_warning(self, step: int, sign: str) -> None:
         self._tracker.tag(f"warning.{sign}", f"Step {step}: {ADVICE[sign]}")

@@ -56,7 +56,7 @@ def send_trace(uri: str, experiment: str, run_id: str, trace: Trace) -> None:
         entities.TraceLocation.from_experiment_id(experiment),
         request_time=int(episode.began * 1000),
         state=entities.TraceState.OK,
-        request_preview=episode.inputs["question"][:_PREVIEW_CHARACTERS],
+        request_preview=episode.inputs.get("question", "")[:_PREVIEW_CHARACTERS],
         response_preview=str(episode.outputs["answer"] or "")[:_PREVIEW_CHARACTERS],
         execution_duration=int((episode.ended - episode.began) * 1000),
         trace_metadata={"mlflow.sourceRun": run_id, "mlflow.trace_schema.version": "3"},
@@ -76,7 +76,7 @@ def _trace(group: Group, times: Sequence[tuple[float, ...]], codec: "Codec") -> 
         if call := _call(node, wrote, given):
             parts.append(Span(call[0], "TOOL", written, ended, *call[1:]))
         context += wrote + given
-    asked = {"question": root.info.get("question", ""), "answers": root.info.get("answers", [])}
+    asked = {name: root.info[name] for name in ("question", "answers") if name in root.info}
     result = {
         "answer": leaf.info.get("answer", leaf.info.get("code")),
         "reward": leaf.reward,

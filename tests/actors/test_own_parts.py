@@ -35,6 +35,7 @@ def test_the_documented_plug_ins_train_from_python(tmp_path, model_folder, monke
         ("right", "searches")
     }
     assert {"env_plugin", "reward_plugin", "expansion_plugin"} <= summary["inputs"].keys()
+    assert "report_error" not in summary
 
 
 def test_search_r1s_and_bapos_files_train_as_they_are_against_the_users_server(

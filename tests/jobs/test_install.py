@@ -60,6 +60,7 @@ def test_a_wheel_trains_the_quickstart_with_no_compiler_at_hand(tmp_path):
     assert start["warm_start/last_loss"] < start["warm_start/first_loss"] / 2
     assert step["learner/sampler_gap"] < 0.1
     assert Path(summary["dir"]).parent == tmp_path / "runs"
+    assert Path(summary["dir"], "report.html").exists()
 
 
 @pytest.mark.variant

@@ -14,6 +14,8 @@ function answerCell({ text, searches, metric, score }, sought) {
 }
 
 function answers({ columns, rows, total }) {
+  const isCode = rows[0]?.answers[0].metric === "pass@1";
+  const goldsOf = (row) => (isCode ? `# The reference\n${row.golds[0].trimEnd()}` : `Accepted: ${row.golds.join("; ")}`);
   const gain = (row) => row.answers.at(-1).score - row.answers[0].score;
   const kinds = {
     "all questions": () => true,
@@ -32,10 +34,11 @@ function answers({ columns, rows, total }) {
     const found = rows
       .filter(Object.values(kinds)[kind.selectedIndex])
       .filter((row) => textOf(row).join("\n").toLowerCase().includes(sought.toLowerCase()));
+    const shows = isCode && "Each program is the first sample, and pass@1 is over all the samples. ";
     const sample = `This is a sample: ${count(rows.length)} of ${count(total)} held-out questions.`;
-    refill(counted, `${count(found.length)} of ${count(rows.length)} questions. `, rows.length < total && sample);
+    refill(counted, `${count(found.length)} of ${count(rows.length)} questions. `, shows, rows.length < total && sample);
     const shown = found.slice(0, most).map((row) => {
-      const golds = row.golds.length > 0 && el("div", { class: "faint" }, `Accepted: ${row.golds.join("; ")}`);
+      const golds = row.golds.length > 0 && el(isCode ? "pre" : "div", { class: "faint" }, goldsOf(row));
       return el("tr", {}, el("td", {}, marked(row.question, sought), golds), row.answers.map((each) => answerCell(each, sought)));
     });
     refill(table, el("tr", {}, ["question", ...columns].map((name) => el("th", {}, name))), shown);

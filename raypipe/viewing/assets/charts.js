@@ -32,7 +32,7 @@ function drawChart(chart, plot) {
     margin: { l: 44, r: 10, t: 8, b: 38 },
     font: { family: "system-ui, sans-serif", size: 11 },
     xaxis: { title: { text: chart.axis }, zeroline: false, dtick: chart.axis === "step" && last < 8 ? 1 : undefined },
-    yaxis: { hoverformat: ".3~f", automargin: true, zeroline: false },
+    yaxis: { hoverformat: ".3~f", automargin: true, zeroline: false, rangemode: "tozero" },
     barmode: "stack",
     hovermode: "x unified",
     showlegend: chart.series.length > 1 || Boolean(chart.series[0].low),
