@@ -1,6 +1,6 @@
 # Tree-GRPO on the sample world, sized for two CPU cores.
 run:
-  steps: 32
+  steps: 16
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -30,7 +30,7 @@ learner:
   schedule: linear
   micro_batch_tokens: 1280
 warm_start:
-  demonstrations: 64  # After 32 it cannot tell when to search again, and RL may then drop the second search.
+  demonstrations: 64  # With 32, RL can lose the second search.
 eval:
-  every: 32
+  every: 16
   splits: [test]
