@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from actors.cluster import is_local, prepare_environment
 from actors.run import supervise
-from raypipe.agent import together
+from raypipe.concurrency import together
 from raypipe.evaluation.metrics import require_verdicts
 from raypipe.evaluation.predictions import judge_all
 from raypipe.evaluation.progress import Progress
@@ -49,8 +49,8 @@ class _Evaluation:
 
     async def run(self, services: "Services") -> None:
         from actors.roles import Roles
-        from actors.waiting import first_of
         from actors.weights import WeightStore
+        from raypipe.concurrency import first_of
 
         if unanswered := self._progress.unanswered():
             with Roles(services) as roles:

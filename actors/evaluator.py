@@ -7,8 +7,8 @@ from typing import Any
 from actors.events import Pinned
 from actors.failures import is_death
 from actors.roles import Roles
-from raypipe.agent import together
-from raypipe.config.recipe import SearchRewardConfig
+from raypipe.concurrency import together
+from raypipe.config.method import SearchRewardConfig
 from raypipe.data.problem import Problem
 from raypipe.evaluation.metrics import mean_correctness
 from raypipe.evaluation.predictions import Prediction, judge_all

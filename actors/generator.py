@@ -13,8 +13,9 @@ from actors.placement import share_of_cores, threads_here
 from actors.queue import Work
 from actors.tools import grade_through, search_through
 from actors.waiting import Changes, within
-from raypipe.agent import Agent, together
-from raypipe.config.recipe import WarmStartConfig
+from raypipe.agent import Agent
+from raypipe.concurrency import together
+from raypipe.config.method import WarmStartConfig
 from raypipe.data.problem import Problem
 from raypipe.engines.base import NO_WEIGHTS
 from raypipe.envs.code import CodeEnv

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from actors.queue import Work
-from raypipe.config.recipe import RewardConfig
+from raypipe.config.method import RewardConfig
 from raypipe.flow.admission import Result
 from raypipe.flow.timing import Timing
 from raypipe.method import Scorers, make_reward

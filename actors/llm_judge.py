@@ -5,7 +5,7 @@ from typing import Any
 
 from actors.placement import threads_here
 from actors.serving import Application, settle_in
-from raypipe.config.recipe import LlmJudgeConfig
+from raypipe.config.roles import LlmJudgeConfig
 from raypipe.errors import Unscored
 from raypipe.judging.base import Case
 from raypipe.judging.service import LlmJudge

@@ -12,9 +12,9 @@ from actors.judge import Judge
 from actors.queue import Queue
 from actors.roles import Roles
 from actors.trainer import Trainer, fit, trainer_options
-from actors.waiting import MOST_CALLS, first_of, within
+from actors.waiting import MOST_CALLS, within
 from actors.weights import WeightStore
-from raypipe.agent import together
+from raypipe.concurrency import first_of, together
 from raypipe.errors import RunError
 from raypipe.flow.scaling import PoolScaler
 from raypipe.runs.claim import Claim

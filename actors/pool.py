@@ -12,7 +12,8 @@ from actors.failures import is_death
 from actors.health import watch
 from actors.metrics import Metrics
 from actors.placement import unplaced
-from actors.waiting import Changes, first_of, within
+from actors.waiting import Changes, within
+from raypipe.concurrency import first_of
 from raypipe.errors import Lost, RunError
 from raypipe.runs.layout import Layout
 

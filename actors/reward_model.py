@@ -8,7 +8,7 @@ from ray import serve
 
 from actors.placement import threads_here
 from actors.serving import Application, settle_in
-from raypipe.config.recipe import LearnedRewardConfig
+from raypipe.config.method import LearnedRewardConfig
 from raypipe.runs.layout import Layout, Role
 
 _BATCH = 64

@@ -13,7 +13,7 @@ from actors.pool import GeneratorPool
 from actors.services import Services
 from actors.tools import CodeTool, SearchTool
 from actors.waiting import within
-from raypipe.agent import together
+from raypipe.concurrency import together
 
 
 class Roles:

@@ -14,8 +14,8 @@ from actors.interruption import Interruption
 from actors.metrics import Metrics
 from actors.placement import beside_the_driver, unplaced
 from actors.served import Served
-from actors.waiting import first_of, within
-from raypipe.agent import together
+from actors.waiting import within
+from raypipe.concurrency import first_of, together
 from raypipe.method import Scorers
 from raypipe.runs.display import Display
 from raypipe.runs.inputs import Inputs

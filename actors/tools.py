@@ -9,7 +9,7 @@ from typing import Any
 from actors.health import ask
 from actors.metrics import Metrics
 from actors.served import Served
-from raypipe.config.recipe import SandboxConfig
+from raypipe.config.roles import SandboxConfig
 from raypipe.config.search import IndexConfig, RetrieverConfig, ToolsConfig
 from raypipe.data.problem import CodeTask, Passage
 from raypipe.envs.search import Search

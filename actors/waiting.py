@@ -28,18 +28,6 @@ async def within(seconds: float, what: str, work: Awaitable[T]) -> T:
         raise
 
 
-async def first_of(*work: Awaitable[Any]) -> None:
-    """Ends as the first of them does, and cancels the rest."""
-    tasks = [asyncio.ensure_future(item) for item in work]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in done:
-            task.result()
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
 def get_within(seconds: float, what: str, refs: Any) -> Any:
     try:
         return ray.get(refs, timeout=seconds)

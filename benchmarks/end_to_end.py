@@ -33,7 +33,7 @@ def trl(seed: int, steps: int, target: float = 0.0) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
         out, started = Path(scratch, "out.json"), time.time()
         flags = [f"--seed={seed}", f"--steps={steps}", f"--target={target}", f"--every={EVERY}"]
-        flags += [f"--micro-batch={given.trl_micro_batch}"]
+        flags += [f"--micro-batch={given.trl_micro_batch}", f"--questions={given.questions}"]
         subprocess.run([peers, CHECKOUT / "benchmarks/trl_side.py", out, *flags], check=True)
         found = json.loads(out.read_text())
     return {
@@ -52,7 +52,7 @@ def ours(recipe: str, seed: int, steps: int, target: float = 0.0) -> dict:
         trained, scores = train(recipe, settings, Path(scratch), stop_after=steps), {}
         for checkpoint in trained.run.checkpoints() if target else ():
             if checkpoint.step % EVERY == 0 and max(scores.values(), default=0) < target:
-                scores[checkpoint.step] = work.exact_match(dict(checkpoint.weights()))
+                scores[checkpoint.step] = work.exact_match(dict(checkpoint.weights()), given.questions)
     return {"clock": trained.clock[:steps], "start_s": trained.start_s, "exact_match": scores}
 
 
@@ -87,9 +87,10 @@ def time_to(target: float, side: dict) -> dict:
 if __name__ == "__main__":
     flags = parser(__doc__, rounds=2)
     flags.add_argument(
-        "--target", type=float, default=0.95, help="the exact match to reach; 0 leaves that out"
+        "--target", type=float, default=0.85, help="the exact match to reach; 0 leaves that out"
     )
     flags.add_argument("--most-steps", type=int, default=16, help="in which to reach it")
+    flags.add_argument("--questions", type=int, default=120, help="held out, to measure it on")
     flags.add_argument("--trl-micro-batch", type=int, default=4, help="raise it on a GPU")
     peers, given, work = peer_python(".venv-peers", "setup-peers"), begin(flags), Workload()
     steps, paths = 1 if given.quick else EVERY, PATHS * work.recipe.flow.groups_per_step
@@ -115,6 +116,7 @@ if __name__ == "__main__":
         "start_up_s": {name: fmean(each["start_s"] for each in runs) for name, runs in timed.items()},
     }
     if target:
+        figures["exact_match_at_first"] = work.exact_match({}, given.questions)
         figures[f"time_to_{target}"] = {name: time_to(target, runs[0]) for name, runs in timed.items()}
     learner = work.learner(work.model())
     ladders = [sources(batch) for batch in range(given.rounds)]

@@ -10,7 +10,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from raypipe.config.recipe import SandboxConfig
+from raypipe.config.roles import SandboxConfig
 from raypipe.data.code.files import read_code_problems
 from raypipe.data.problem import CodeTask
 from raypipe.grading.samples import grade_samples

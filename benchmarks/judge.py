@@ -16,9 +16,10 @@ from difflib import SequenceMatcher
 from scipy.stats import binomtest
 
 from jobs.command import files_and_overrides
-from raypipe.agent import together
-from raypipe.config.loading import validate, with_overrides
-from raypipe.config.recipe import LlmJudgeConfig, ScoreSettings
+from raypipe.concurrency import together
+from raypipe.config.loading import make_settings
+from raypipe.config.recipe import ScoreSettings
+from raypipe.config.roles import LlmJudgeConfig
 from raypipe.data.problem import Problem
 from raypipe.data.splits import read_questions
 from raypipe.judging.base import Case
@@ -73,8 +74,6 @@ async def measure(config: LlmJudgeConfig, labelled: list[tuple[Case, bool]]) -> 
 
 if __name__ == "__main__":
     files, overrides = files_and_overrides(sys.argv[1:])
-    settings = validate(
-        ScoreSettings, with_overrides({"llm_judge": {"cache": False}}, overrides), "A setting"
-    )
+    settings = make_settings(ScoreSettings, {"llm_judge": {"cache": False}}, overrides)
     config = settle_judge(settings.llm_judge, "cuda" if this_machine()["GPU"] else "cpu")
     print(json.dumps(asyncio.run(measure(config, labelled_cases(read_questions(files))))))

@@ -9,7 +9,8 @@ from unittest.mock import patch
 
 from actors.events import GeneratorLinks, LearnerLinks
 from actors.generator import Generator
-from raypipe.agent import Agent, together
+from raypipe.agent import Agent
+from raypipe.concurrency import together
 from raypipe.data.problem import Problem
 from raypipe.engines.base import NO_WEIGHTS
 from raypipe.runs.layout import Layout

@@ -37,7 +37,7 @@ class Clock(TrainerCallback):
         self.seconds.append(time.monotonic() - self._started)
         step = state.global_step
         if given.target and step % given.every == 0:
-            self.exact_match[step] = work.exact_match(model.state_dict())
+            self.exact_match[step] = work.exact_match(model.state_dict(), given.questions)
             control.should_training_stop |= self.exact_match[step] >= given.target
         control.should_training_stop |= step == given.steps
         print(f"TRL step {step}: {self.seconds[-1]:.1f} s {self.exact_match.get(step, '')}", flush=True)
@@ -71,7 +71,14 @@ def reward(scored: list[float], **_: Any) -> list[float]:
 if __name__ == "__main__":
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("out", type=Path)
-    defaults = {"--steps": 2, "--seed": 0, "--every": 4, "--micro-batch": 4, "--target": 0.0}
+    defaults = {
+        "--steps": 2,
+        "--seed": 0,
+        "--every": 4,
+        "--micro-batch": 4,
+        "--target": 0.0,
+        "--questions": 120,
+    }
     for option, default in defaults.items():
         flags.add_argument(option, type=type(default), default=default)
     given, work, clock = flags.parse_args(), Workload(), Clock()

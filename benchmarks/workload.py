@@ -15,7 +15,8 @@ import torch.distributed as dist
 from sides import device
 from transformers import PreTrainedModel
 
-from raypipe.agent import Agent, together
+from raypipe.agent import Agent
+from raypipe.concurrency import together
 from raypipe.config.loading import load_recipe
 from raypipe.cores import in_a_passing_thread
 from raypipe.data.files import write_dataset

@@ -37,14 +37,14 @@ def grade(
             raise InputError("Give one of --samples FILE, --reference and --buggy.")
         import asyncio
 
-        from raypipe.config.loading import validate, with_overrides
+        from raypipe.config.loading import make_settings
         from raypipe.config.recipe import GradeSettings
         from raypipe.data.code.files import read_code_problems
         from raypipe.grading.samples import grade_samples, read_samples
         from raypipe.runs.display import counting
         from raypipe.sandbox.choice import check_sandbox
 
-        sandbox = validate(GradeSettings, with_overrides({}, overrides or []), "A setting").sandbox
+        sandbox = make_settings(GradeSettings, {}, overrides or []).sandbox
         read, kind = read_code_problems(problems, "", split), "reference" if reference else "buggy"
         if samples is not None:
             programs = read_samples(samples, read)

@@ -26,11 +26,11 @@ def score(
 ) -> None:
     """Report the figures of predictions files: ours, plain ones or BAPO's."""
     with exit_status():
-        from raypipe.config.loading import validate, with_overrides
+        from raypipe.config.loading import make_settings
         from raypipe.config.recipe import ScoreSettings
 
         files, overrides = files_and_overrides(arguments)
-        settings = validate(ScoreSettings, with_overrides({}, overrides), "A setting")
+        settings = make_settings(ScoreSettings, {}, overrides)
         if not files:
             raise InputError("Name a predictions file.")
 

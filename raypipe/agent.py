@@ -1,10 +1,7 @@
 """The one agent loop, for training and for evaluation."""
 
-import asyncio
 import time
-from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from raypipe.data.problem import Problem
 from raypipe.engines.base import Completion, Engine, Request
@@ -12,8 +9,6 @@ from raypipe.envs.base import Environment
 from raypipe.errors import EngineFailure, RunError
 from raypipe.seeds import derive_seed
 from raypipe.tree import Node, tokens_of
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -54,13 +49,3 @@ class Agent:
             raise
         except Exception as error:
             raise EngineFailure(f"{type(error).__name__}: {error}") from error
-
-
-async def together(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Like asyncio.gather, except that the first failure cancels the rest."""
-    tasks = [asyncio.ensure_future(item) for item in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()

@@ -12,7 +12,7 @@ from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import set_adapter
 from torch import Tensor
 
-from raypipe.config.recipe import LoraConfig
+from raypipe.config.roles import LoraConfig
 
 _TRAINED, _FROZEN = "default", "frozen"
 

@@ -3,19 +3,19 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from raypipe.config.plugin import PluginConfig
-from raypipe.config.recipe import (
+from raypipe.config.method import (
     ChainsConfig,
     CodeEnvConfig,
     EnvConfig,
     ExpansionConfig,
     LearnedRewardConfig,
-    Recipe,
     RewardConfig,
     SearchEnvConfig,
     TestsRewardConfig,
     ThompsonConfig,
 )
+from raypipe.config.plugin import PluginConfig
+from raypipe.config.recipe import Recipe
 from raypipe.envs.base import Environment
 from raypipe.envs.code import CodeEnv
 from raypipe.envs.search import SearchEnv

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from raypipe.config.recipe import ModelConfig
+from raypipe.config.roles import ModelConfig
 from raypipe.hub import fetch_config, fetch_model
 
 

@@ -1,7 +1,7 @@
 """A policy that says what a test tells it to, in the real search environment."""
 
 from raypipe.agent import Agent
-from raypipe.config.recipe import SearchEnvConfig
+from raypipe.config.method import SearchEnvConfig
 from raypipe.data.problem import Passage, Problem
 from raypipe.engines.base import Completion
 from raypipe.envs.search import SearchEnv

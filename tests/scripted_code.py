@@ -4,7 +4,8 @@ import asyncio
 from contextlib import contextmanager
 
 from raypipe.agent import Agent
-from raypipe.config.recipe import CodeEnvConfig, SandboxConfig
+from raypipe.config.method import CodeEnvConfig
+from raypipe.config.roles import SandboxConfig
 from raypipe.data.code.files import code_problem
 from raypipe.data.records import Record
 from raypipe.envs.code import CodeEnv

@@ -44,13 +44,13 @@ def read_recipe(source: str) -> dict[str, Any]:
 
 
 def make_recipe(values: dict[str, Any], overrides: Sequence[str], what: str) -> Recipe:
-    return validate(Recipe, merge(_default_kinds(), with_overrides(values, overrides)), what)
+    return _validate(Recipe, merge(_default_kinds(), with_overrides(values, overrides)), what)
 
 
 def make_settings(model: type[M], values: dict[str, Any], overrides: Sequence[str]) -> M:
     """For a command that takes only a few sections."""
     kinds = {name: kind for name, kind in _default_kinds().items() if name in model.model_fields}
-    return validate(model, with_overrides(merge(kinds, values), overrides), "A setting")
+    return _validate(model, with_overrides(merge(kinds, values), overrides), "A setting")
 
 
 def with_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
@@ -59,7 +59,7 @@ def with_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str
     return values
 
 
-def validate(model: type[M], values: dict[str, Any], what: str) -> M:
+def _validate(model: type[M], values: dict[str, Any], what: str) -> M:
     try:
         return model.model_validate(values)
     except ValidationError as error:

@@ -1,10 +1,11 @@
 """What every section of a recipe has in common."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+Device = Literal["auto", "cpu", "cuda"]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Files = Annotated[
     list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import TypeVar
 
-from raypipe.config.recipe import DataConfig, Recipe
+from raypipe.config.data import DataConfig
+from raypipe.config.recipe import Recipe
 from raypipe.data.code.files import read_code_problems
 from raypipe.data.code.functions import generate_functions
 from raypipe.data.files import read_corpus, read_problems

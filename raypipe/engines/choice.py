@@ -1,6 +1,6 @@
 """Starts the engine that a recipe names."""
 
-from raypipe.config.recipe import GeneratorConfig, ModelConfig
+from raypipe.config.roles import GeneratorConfig, ModelConfig
 from raypipe.cores import CoreShare, in_a_passing_thread
 from raypipe.engines.base import NO_WEIGHTS, Engine
 from raypipe.engines.torch_engine import TorchEngine

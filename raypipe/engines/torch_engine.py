@@ -15,7 +15,7 @@ from raypipe.engines.sampling import restrict, sample
 from raypipe.engines.slot_model import SlotModel, Span
 
 if TYPE_CHECKING:  # The GPU tests run where only torch and transformers are installed.
-    from raypipe.config.recipe import GeneratorConfig
+    from raypipe.config.roles import GeneratorConfig
     from raypipe.text import Codec
 
 

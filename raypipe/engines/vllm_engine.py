@@ -10,7 +10,7 @@ from typing import Any
 
 import safetensors.torch
 
-from raypipe.config.recipe import GeneratorConfig, ModelConfig
+from raypipe.config.roles import GeneratorConfig, ModelConfig
 from raypipe.engines.base import NO_WEIGHTS, Buckets, Completion, Request, failed_update, require_all
 from raypipe.engines.probe import Probe, UpdateCheck
 from raypipe.engines.vllm_start import start_vllm

@@ -7,7 +7,7 @@ import torch
 from transformers import PretrainedConfig
 
 from raypipe.architectures import cache_numbers_a_token
-from raypipe.config.recipe import GeneratorConfig, ModelConfig
+from raypipe.config.roles import GeneratorConfig, ModelConfig
 from raypipe.hub import fetch_config, fetch_model
 from raypipe.models import pick_device, pick_dtype
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from raypipe.config.recipe import EnvConfig
+from raypipe.config.method import EnvConfig
 from raypipe.data.problem import Problem
 from raypipe.errors import UnfitProblem
 from raypipe.tree import Node

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from raypipe.config.recipe import CodeEnvConfig
+from raypipe.config.method import CodeEnvConfig
 from raypipe.data.problem import CodeTask, Problem
 from raypipe.envs.base import Outcome, prompt_node
 from raypipe.errors import UnfitProblem

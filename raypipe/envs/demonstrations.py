@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from raypipe.config.recipe import WarmStartConfig
+from raypipe.config.method import WarmStartConfig
 from raypipe.data.files import problem_from
 from raypipe.data.problem import Evidence, Passage, Problem
 from raypipe.data.records import read_records

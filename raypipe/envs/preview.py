@@ -2,7 +2,8 @@
 
 import asyncio
 
-from raypipe.config.recipe import Recipe, SearchEnvConfig
+from raypipe.config.method import SearchEnvConfig
+from raypipe.config.recipe import Recipe
 from raypipe.data.checking import Checked
 from raypipe.data.problem import Problem
 from raypipe.envs.dialects.search_r1 import SearchR1

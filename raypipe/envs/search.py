@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from raypipe.config.recipe import SearchEnvConfig
+from raypipe.config.method import SearchEnvConfig
 from raypipe.data.problem import Passage, Problem
 from raypipe.envs.base import Outcome, prompt_node
 from raypipe.envs.dialects.bapo import Bapo

@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import NDArray
 
-from raypipe.config.recipe import MOST_REPAIRS
+from raypipe.config.data import MOST_REPAIRS
 from raypipe.errors import RunError
 from raypipe.evaluation.predictions import Prediction
 from raypipe.judging.base import verdict_without_judge

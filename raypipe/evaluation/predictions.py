@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from raypipe.agent import Agent, together
+from raypipe.agent import Agent
+from raypipe.concurrency import together
 from raypipe.data.problem import Problem
 from raypipe.errors import Outage, UnfitProblem
 from raypipe.judging.base import Judge, judged

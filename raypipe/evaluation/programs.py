@@ -3,8 +3,9 @@
 from dataclasses import replace
 from statistics import fmean
 
-from raypipe.agent import Agent, together
-from raypipe.config.recipe import EvalConfig
+from raypipe.agent import Agent
+from raypipe.concurrency import together
+from raypipe.config.data import EvalConfig
 from raypipe.data.problem import Problem
 from raypipe.envs.code import CodeEnv
 from raypipe.errors import Outage, UnfitProblem

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from raypipe.config.recipe import LlmJudgeConfig, ScoreSettings
+from raypipe.config.recipe import ScoreSettings
+from raypipe.config.roles import LlmJudgeConfig
 from raypipe.data.splits import dataset_names
 from raypipe.errors import InputError, RunError
 from raypipe.evaluation.metrics import require_figures, require_verdicts

@@ -3,7 +3,8 @@
 import random
 from dataclasses import dataclass
 
-from raypipe.agent import Agent, together
+from raypipe.agent import Agent
+from raypipe.concurrency import together
 from raypipe.data.problem import Problem
 from raypipe.seeds import derive_seed
 from raypipe.tree import Tree

@@ -4,8 +4,9 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-from raypipe.agent import Agent, together
-from raypipe.config.recipe import ThompsonConfig
+from raypipe.agent import Agent
+from raypipe.concurrency import together
+from raypipe.config.method import ThompsonConfig
 from raypipe.data.problem import Problem
 from raypipe.envs.code import CodeEnv
 from raypipe.errors import UnfitProblem

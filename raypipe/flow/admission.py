@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from raypipe.config.recipe import FlowConfig
+from raypipe.config.roles import FlowConfig
 from raypipe.errors import RunError
 from raypipe.flow.ledger import Entry, Ledger, State
 from raypipe.flow.stage import Stage

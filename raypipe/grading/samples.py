@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
-from raypipe.agent import together
-from raypipe.config.recipe import SandboxConfig
+from raypipe.concurrency import together
+from raypipe.config.roles import SandboxConfig
 from raypipe.data.problem import Problem
 from raypipe.data.records import read_records, whole_characters
 from raypipe.errors import RunError, UnfitProblem, Unscored

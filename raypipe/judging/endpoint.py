@@ -6,7 +6,7 @@ from typing import Any
 
 import httpx
 
-from raypipe.config.recipe import JUDGE_KEY, LlmJudgeConfig
+from raypipe.config.roles import JUDGE_KEY, LlmJudgeConfig
 from raypipe.errors import InputError, RunError, Unscored
 from raypipe.http import new_client, parse_url, quoted, read_key, retry_after
 from raypipe.judging.base import Case

@@ -4,7 +4,7 @@ import math
 
 from transformers import AutoConfig
 
-from raypipe.config.recipe import GeneratorConfig, LlmJudgeConfig, ModelConfig
+from raypipe.config.roles import GeneratorConfig, LlmJudgeConfig, ModelConfig
 from raypipe.engines.base import Request
 from raypipe.engines.choice import start_engine
 from raypipe.errors import InputError, Unscored

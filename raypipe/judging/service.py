@@ -6,7 +6,7 @@ from dataclasses import astuple
 
 from raypipe import fingerprints
 from raypipe.cache import SqliteCache
-from raypipe.config.recipe import LlmJudgeConfig
+from raypipe.config.roles import LlmJudgeConfig
 from raypipe.errors import RunError, Unscored
 from raypipe.hub import fetch_model
 from raypipe.judging.base import Backend, Case

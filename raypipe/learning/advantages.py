@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raypipe.config.recipe import Advantage
+from raypipe.config.method import Advantage
 from raypipe.tree import Group
 
 

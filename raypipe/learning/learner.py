@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from raypipe.config.recipe import LearnerConfig, LossConfig, WarmStartConfig
+from raypipe.config.method import LossConfig, WarmStartConfig
+from raypipe.config.roles import LearnerConfig
 from raypipe.engines.probe import Probe
 from raypipe.errors import RunError
 from raypipe.learning.loss import Tokens, token_losses

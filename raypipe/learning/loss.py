@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 if TYPE_CHECKING:  # The GPU tests run where only torch and transformers are installed.
-    from raypipe.config.recipe import LossConfig
+    from raypipe.config.method import LossConfig
 
 _MAX_LOG_RATIO = 20.0
 _MAX_KL = 10.0

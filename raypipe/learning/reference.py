@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from raypipe.config.recipe import LearnerConfig
+from raypipe.config.roles import LearnerConfig
 from raypipe.learning.packing import Pack
 from raypipe.learning.scorer import Scorer
 from raypipe.learning.zero import overwrite, place_frozen

@@ -2,7 +2,7 @@
 
 import math
 
-from raypipe.config.recipe import LearnerConfig
+from raypipe.config.roles import LearnerConfig
 
 
 def learning_rate(config: LearnerConfig, step: int, steps: int) -> float:

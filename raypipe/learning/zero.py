@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from raypipe.config.recipe import LearnerConfig
+from raypipe.config.roles import LearnerConfig
 from raypipe.errors import InputError
 from raypipe.learning.packing import WEIGHTLESS, pack_paths
 from raypipe.learning.scorer import Scorer

@@ -1,6 +1,7 @@
 """All that a plug-in may import. docs/extending.md shows its use."""
 
-from raypipe.agent import Agent, together
+from raypipe.agent import Agent
+from raypipe.concurrency import together
 from raypipe.data.problem import Passage, Problem
 from raypipe.errors import Outage
 from raypipe.plugins.episode import Episode, Reply

@@ -9,8 +9,8 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from raypipe.agent import Agent
+from raypipe.config.method import PluginEnvConfig
 from raypipe.config.plugin import PluginConfig
-from raypipe.config.recipe import PluginEnvConfig
 from raypipe.data.problem import Passage, Problem
 from raypipe.data.records import whole_characters
 from raypipe.envs.base import Outcome, prompt_node

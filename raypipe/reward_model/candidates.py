@@ -4,8 +4,10 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from raypipe.agent import Agent, together
-from raypipe.config.recipe import CodeEnvConfig, Recipe
+from raypipe.agent import Agent
+from raypipe.concurrency import together
+from raypipe.config.method import CodeEnvConfig
+from raypipe.config.recipe import Recipe
 from raypipe.data.problem import Problem
 from raypipe.engines.choice import start_engine
 from raypipe.envs.code import CodeEnv

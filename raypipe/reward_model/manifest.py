@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from raypipe.config.recipe import LearnedRewardConfig
+from raypipe.config.method import LearnedRewardConfig
 from raypipe.errors import InputError
 from raypipe.formats import check_format
 from raypipe.storage import expand

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from raypipe.config.recipe import SearchRewardConfig
+from raypipe.config.method import SearchRewardConfig
 from raypipe.data.problem import Problem
 from raypipe.judging.base import Judge, judged
 from raypipe.rewards.base import Score

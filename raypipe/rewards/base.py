@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from raypipe.agent import together
+from raypipe.concurrency import together
 from raypipe.data.problem import Problem
 from raypipe.tree import Group, Node
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from raypipe.config.recipe import BoundaryConfig
+from raypipe.config.method import BoundaryConfig
 from raypipe.rewards.matching import normalize
 from raypipe.tree import Group, Node
 

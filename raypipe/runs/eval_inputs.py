@@ -17,7 +17,8 @@ from raypipe.retrieval.index import index_name
 from raypipe.runs.agent_settings import agent_values, has_data
 from raypipe.runs.checkpoints import Checkpoint
 from raypipe.runs.directory import RunDirectory
-from raypipe.runs.inputs import Inputs, check_index, check_models, portable
+from raypipe.runs.inputs import Inputs, check_index, check_models
+from raypipe.runs.portable import portable
 from raypipe.runs.stored import StoredRun, find_weights, names_in
 from raypipe.runs.submitted import check_lasting
 from raypipe.secrets import redact

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from raypipe import fingerprints
-from raypipe.config.recipe import LearnedRewardConfig, Recipe
-from raypipe.config.search import DenseConfig, IndexConfig
+from raypipe.config.method import LearnedRewardConfig
+from raypipe.config.recipe import Recipe
+from raypipe.config.search import IndexConfig
 from raypipe.data.files import write_dataset
 from raypipe.data.problem import Problem
 from raypipe.data.splits import at_most, check_searchable, load_splits
@@ -12,19 +13,19 @@ from raypipe.data.world import generate_world
 from raypipe.envs.demonstrations import Script, read_scripts
 from raypipe.errors import InputError
 from raypipe.flow.stage import Stage
-from raypipe.hub import VOCABULARIES, fetch_config, fetch_model
+from raypipe.hub import fetch_config, fetch_model
 from raypipe.judging.service import check_judge, judge_identity
 from raypipe.model_checks import check_model
-from raypipe.plugins.loading import FROM_PYTHON, load_plugin, plugin_identity
+from raypipe.plugins.loading import load_plugin, plugin_identity
 from raypipe.retrieval.index import index_name
 from raypipe.retrieval.manifest import built_folder
 from raypipe.reward_model.manifest import check_reward_model
 from raypipe.runs.directory import RunDirectory, run_location
 from raypipe.runs.layout import check_installed, lay_out, this_machine
+from raypipe.runs.portable import portable
 from raypipe.runs.submitted import check_lasting, on_any_node
 from raypipe.sandbox.choice import check_sandbox
 from raypipe.search.choice import outside_search
-from raypipe.storage import expand
 
 
 @dataclass(frozen=True)
@@ -114,40 +115,6 @@ def check_models(recipe: Recipe, is_local: bool, trains: bool) -> None:
         check_reward_model(recipe.reward)
     check_model(recipe.model.name, recipe.env.max_context_tokens, recipe.generator.tensor_parallel)
     check_installed(lay_out(recipe, this_machine(), not is_local, trains))
-
-
-def portable(recipe: Recipe, directory: RunDirectory) -> Recipe:
-    """With its models downloaded, and with paths that hold in any process."""
-    values = recipe.model_dump()
-    values["run"]["dir"] = directory.folder.location
-    for split in ("train", "validation", "test"):
-        values["data"][split] = [on_any_node(file) for file in values["data"][split]]
-    if recipe.run.fork:
-        values["run"]["fork"] = on_any_node(recipe.run.fork)
-    if recipe.data.corpus:
-        values["data"]["corpus"] = on_any_node(recipe.data.corpus)
-    if recipe.warm_start and recipe.warm_start.file:
-        values["warm_start"]["file"] = on_any_node(recipe.warm_start.file)
-    values["model"]["name"] = _fetched(recipe.model.name)
-    if isinstance(recipe.reward, LearnedRewardConfig):
-        values["reward"]["model"] = on_any_node(recipe.reward.model)
-    if isinstance(recipe.index, DenseConfig):
-        values["retriever"]["encoder"] = _fetched(recipe.index.encoder)
-    for key in ("index", "cache"):
-        if values["retriever"].get(key):
-            values["retriever"][key] = on_any_node(values["retriever"][key])
-    for section, plugin in recipe.plugins().items():
-        file = plugin.file if plugin.file == FROM_PYTHON else on_any_node(plugin.file)
-        values[section] = plugin.model_copy(update={"file": file})
-    if recipe.llm_judge and not recipe.llm_judge.url:
-        values["llm_judge"]["model"] = _fetched(recipe.llm_judge.model)
-    return Recipe.model_validate(values)
-
-
-def _fetched(model: str) -> str:
-    if not any((fetch_model(model) / name).is_file() for name in VOCABULARIES):
-        raise InputError(f"The model {model} has no tokenizer files.")
-    return on_any_node(model) if expand(model).is_dir() else model
 
 
 def _scripts(recipe: Recipe, train: list[Problem]) -> list[Script]:

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from raypipe.config.recipe import GeneratorConfig, LearnedRewardConfig, LlmJudgeConfig, Recipe
+from raypipe.config.method import LearnedRewardConfig
+from raypipe.config.recipe import Recipe
+from raypipe.config.roles import GeneratorConfig, LlmJudgeConfig
 from raypipe.config.search import DenseConfig
 from raypipe.errors import InputError
 

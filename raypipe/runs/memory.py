@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from raypipe.architectures import cache_numbers_a_token
-from raypipe.config.recipe import LlmJudgeConfig, Recipe
+from raypipe.config.recipe import Recipe
+from raypipe.config.roles import LlmJudgeConfig
 from raypipe.config.search import DenseConfig, IndexConfig
 from raypipe.judging.local import CACHE_TOKENS
 from raypipe.retrieval.sizes import IndexSize

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
-from raypipe.config.recipe import LearnedRewardConfig, ModelConfig, Recipe
+from raypipe.config.method import LearnedRewardConfig
+from raypipe.config.recipe import Recipe
+from raypipe.config.roles import ModelConfig
 from raypipe.data.world import generate_world
 from raypipe.errors import InputError
 from raypipe.judging.service import check_judge

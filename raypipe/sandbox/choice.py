@@ -2,7 +2,7 @@
 
 import asyncio
 
-from raypipe.config.recipe import SandboxConfig
+from raypipe.config.roles import SandboxConfig
 from raypipe.errors import InputError, Unscored
 from raypipe.sandbox.base import Sandbox
 from raypipe.sandbox.fusion import FusionSandbox

@@ -4,9 +4,9 @@ import asyncio
 
 import httpx
 
-from raypipe.config.recipe import SandboxConfig
+from raypipe.config.roles import SandboxConfig
 from raypipe.errors import Unscored
-from raypipe.http import retry_after
+from raypipe.http import new_client, retry_after
 from raypipe.sandbox.base import Ran
 from raypipe.secrets import redact
 
@@ -17,7 +17,7 @@ class FusionSandbox:
     def __init__(self, config: SandboxConfig) -> None:
         self._config = config
         self._url = f"{config.url}".rstrip("/").removesuffix("/run_code") + "/run_code"
-        self._client = httpx.AsyncClient(timeout=None, limits=httpx.Limits(max_connections=config.slots))
+        self._client = new_client(config.slots)
         self._places = asyncio.Semaphore(config.slots)
 
     async def run(self, code: str, stdin: str) -> Ran:

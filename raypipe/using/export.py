@@ -8,7 +8,8 @@ import torch
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
-from raypipe.config.recipe import ModelConfig, Recipe
+from raypipe.config.recipe import Recipe
+from raypipe.config.roles import ModelConfig
 from raypipe.errors import InputError
 from raypipe.hub import AGENT_SETTINGS, fetch_model, tokenizer_files
 from raypipe.models import load_model, pick_dtype

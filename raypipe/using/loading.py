@@ -8,7 +8,8 @@ from raypipe.config.recipe import Recipe
 from raypipe.runs.agent_settings import agent_values, has_data
 from raypipe.runs.checkpoints import Checkpoint
 from raypipe.runs.directory import RunDirectory
-from raypipe.runs.inputs import check_index, check_models, portable
+from raypipe.runs.inputs import check_index, check_models
+from raypipe.runs.portable import portable
 from raypipe.runs.stored import find_weights
 
 # The size and the hardware of a training run say nothing about those of this machine.

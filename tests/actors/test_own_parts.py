@@ -6,8 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from actors.run import run_recipe
+from raypipe.config.data import WorldConfig
 from raypipe.config.loading import load_recipe
-from raypipe.config.recipe import WorldConfig
 from raypipe.data.files import write_dataset
 from raypipe.data.records import to_json_lines
 from raypipe.data.world import generate_world

@@ -21,8 +21,8 @@ from ray import serve
 
 from actors.agent import hosted_agent
 from actors.run import run_recipe
+from raypipe.config.data import WorldConfig
 from raypipe.config.loading import load_recipe
-from raypipe.config.recipe import WorldConfig
 from raypipe.config.search import Bm25Config
 from raypipe.data.files import write_dataset
 from raypipe.data.problem import Problem

@@ -13,8 +13,8 @@ from actors.retriever import retriever_application
 from actors.served import Served
 from actors.serving import deploy
 from actors.tools import SearchTool
+from raypipe.config.data import WorldConfig
 from raypipe.config.loading import load_recipe
-from raypipe.config.recipe import WorldConfig
 from raypipe.config.search import DenseConfig, ToolsConfig
 from raypipe.data.files import write_dataset
 from raypipe.data.world import generate_world

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from raypipe.config.recipe import DataConfig
+from raypipe.config.data import DataConfig
 from raypipe.data.files import read_corpus, read_problems
 from raypipe.data.problem import Passage
 from raypipe.data.splits import load_splits

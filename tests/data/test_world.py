@@ -1,6 +1,6 @@
 import pytest
 
-from raypipe.config.recipe import WorldConfig
+from raypipe.config.data import WorldConfig
 from raypipe.config.search import Bm25Config
 from raypipe.data.files import write_dataset
 from raypipe.data.world import generate_world

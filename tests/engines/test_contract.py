@@ -9,8 +9,8 @@ import pytest
 import torch
 from scipy import stats
 
-from raypipe.agent import together
-from raypipe.config.recipe import GeneratorConfig, LoraConfig, ModelConfig
+from raypipe.concurrency import together
+from raypipe.config.roles import GeneratorConfig, LoraConfig, ModelConfig
 from raypipe.engines.choice import start_engine
 from raypipe.engines.probe import Probe
 from raypipe.errors import RunError

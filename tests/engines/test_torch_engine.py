@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 
-from raypipe.agent import together
-from raypipe.config.recipe import GeneratorConfig
+from raypipe.concurrency import together
+from raypipe.config.roles import GeneratorConfig
 from raypipe.engines.sampling import sample
 from raypipe.engines.slot_model import SlotModel
 from raypipe.engines.torch_engine import TorchEngine

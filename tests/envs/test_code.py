@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from raypipe.config.recipe import EvalConfig, FunctionsConfig
+from raypipe.config.data import EvalConfig, FunctionsConfig
 from raypipe.data.code.functions import generate_functions
 from raypipe.evaluation.metrics import summarize
 from raypipe.evaluation.programs import predict_programs

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from raypipe.config.recipe import WarmStartConfig
+from raypipe.config.method import WarmStartConfig
 from raypipe.data.problem import Evidence, Passage, Problem
 from raypipe.envs.demonstrations import derive, play_all, read_scripts
 from raypipe.errors import InputError

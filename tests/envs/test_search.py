@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from raypipe.config.recipe import SearchEnvConfig
+from raypipe.config.method import SearchEnvConfig
 from raypipe.data.problem import Passage
 from raypipe.envs.dialects.base import INVALID_NOTICE
 from raypipe.envs.dialects.search_r1 import SearchR1

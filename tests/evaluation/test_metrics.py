@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from raypipe.agent import together
+from raypipe.concurrency import together
 from raypipe.errors import Outage, RunError
 from raypipe.evaluation.bootstrap import paired_gains
 from raypipe.evaluation.metrics import mean_correctness, require_figures, summarize

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from raypipe.config.recipe import ChainsConfig, RandomExpansionConfig
+from raypipe.config.method import ChainsConfig, RandomExpansionConfig
 from raypipe.method import make_expansion
 from raypipe.tree import tokens_of
 from tests.scripted import PROBLEM, scripted_agent

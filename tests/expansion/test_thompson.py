@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from raypipe.config.recipe import ThompsonConfig
+from raypipe.config.method import ThompsonConfig
 from raypipe.expansion.thompson import Candidate, Thompson
 from tests.scripted_code import RIGHT, ZERO, coder, doubling
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raypipe.config.recipe import FlowConfig
+from raypipe.config.roles import FlowConfig
 from raypipe.errors import RunError
 from raypipe.flow.admission import Admission, Result
 from raypipe.flow.ledger import State

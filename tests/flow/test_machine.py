@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from raypipe.config.recipe import FlowConfig
+from raypipe.config.roles import FlowConfig
 from raypipe.errors import RunError
 from raypipe.flow.admission import Admission, Result
 from raypipe.flow.ledger import State

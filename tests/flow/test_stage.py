@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raypipe.config.recipe import FlowConfig
+from raypipe.config.roles import FlowConfig
 from raypipe.flow.admission import Admission, Result
 from raypipe.flow.stage import Stage
 from tests.flow.test_admission import lease_all, train

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from raypipe.config.recipe import SandboxConfig
+from raypipe.config.roles import SandboxConfig
 from raypipe.data.code.asserts import task_from_asserts
 from raypipe.data.problem import CodeTask
 from raypipe.errors import UnfitProblem, Unscored

@@ -13,7 +13,7 @@ import pytest
 from mlflow import MlflowClient
 from prometheus_client.parser import text_string_to_metric_families
 
-from raypipe.config.recipe import WorldConfig
+from raypipe.config.data import WorldConfig
 from raypipe.data.files import write_dataset
 from raypipe.data.world import generate_world
 from raypipe.storage import Folder

@@ -7,7 +7,7 @@ import pytest
 from tenacity import wait_none
 
 from raypipe import retries
-from raypipe.config.recipe import LlmJudgeConfig
+from raypipe.config.roles import LlmJudgeConfig
 from raypipe.errors import InputError, RunError, Unscored
 from raypipe.http import retry_after
 from raypipe.judging.base import Case

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from raypipe.agent import together
-from raypipe.config.recipe import LlmJudgeConfig
+from raypipe.concurrency import together
+from raypipe.config.roles import LlmJudgeConfig
 from raypipe.errors import Unscored
 from raypipe.judging.base import Case
 from raypipe.judging.local import LocalJudge

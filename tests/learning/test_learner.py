@@ -7,8 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raypipe.agent import together
-from raypipe.config.recipe import GeneratorConfig, LearnerConfig, LossConfig, WarmStartConfig
+from raypipe.concurrency import together
+from raypipe.config.method import LossConfig, WarmStartConfig
+from raypipe.config.roles import GeneratorConfig, LearnerConfig
 from raypipe.engines.base import Request
 from raypipe.engines.torch_engine import TorchEngine
 from raypipe.learning import scorer

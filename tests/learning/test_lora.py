@@ -5,7 +5,8 @@ import pytest
 import torch
 from peft import PeftModel
 
-from raypipe.config.recipe import LearnerConfig, LoraConfig, LossConfig, WarmStartConfig
+from raypipe.config.method import LossConfig, WarmStartConfig
+from raypipe.config.roles import LearnerConfig, LoraConfig
 from raypipe.learning.learner import Learner
 from raypipe.lora import add_adapter, save_adapter
 from raypipe.tree import Node

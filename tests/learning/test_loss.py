@@ -3,7 +3,8 @@ import itertools
 import pytest
 import torch
 
-from raypipe.config.recipe import LearnerConfig, LossConfig
+from raypipe.config.method import LossConfig
+from raypipe.config.roles import LearnerConfig
 from raypipe.learning.loss import Tokens, token_losses
 from raypipe.learning.packing import Path, pack_paths
 from raypipe.learning.schedule import learning_rate

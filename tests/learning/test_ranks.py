@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
-from raypipe.config.recipe import LearnerConfig, LoraConfig, LossConfig, WarmStartConfig
+from raypipe.config.method import LossConfig, WarmStartConfig
+from raypipe.config.roles import LearnerConfig, LoraConfig
 from raypipe.learning import scorer
 from raypipe.learning.learner import Learner
 from raypipe.lora import add_adapter

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from raypipe.config.recipe import WorldConfig
+from raypipe.config.data import WorldConfig
 from raypipe.config.search import Bm25Config, DenseConfig
 from raypipe.data.files import write_dataset
 from raypipe.data.records import to_json_lines

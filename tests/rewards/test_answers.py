@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from raypipe.config.recipe import AnswerRewardConfig
+from raypipe.config.method import AnswerRewardConfig
 from raypipe.data.problem import Passage
 from raypipe.rewards.answers import AnswerReward
 from raypipe.rewards.matching import exact_match, f1, normalize

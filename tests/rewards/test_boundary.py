@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from raypipe.config.recipe import AnswerRewardConfig, BoundaryConfig, CorrectnessRewardConfig
+from raypipe.config.method import AnswerRewardConfig, BoundaryConfig, CorrectnessRewardConfig
 from raypipe.data.problem import Passage, Problem
 from raypipe.learning.advantages import assign_advantages
 from raypipe.rewards.answers import AnswerReward

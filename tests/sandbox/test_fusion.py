@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from raypipe.config.recipe import SandboxConfig
+from raypipe.config.roles import SandboxConfig
 from raypipe.data.code.asserts import task_from_asserts
 from raypipe.errors import InputError, Unscored
 from raypipe.grading.grader import Grader

@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from raypipe.config.recipe import SandboxConfig
+from raypipe.config.roles import SandboxConfig
 from raypipe.errors import InputError, Unscored
 from raypipe.sandbox import local
 from raypipe.sandbox.local import LocalSandbox

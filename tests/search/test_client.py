@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from raypipe.agent import together
+from raypipe.concurrency import together
 from raypipe.config.search import ToolsConfig
 from raypipe.errors import Outage
 from raypipe.search.client import SearchClient

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from raypipe.config.loading import load_recipe
-from raypipe.config.recipe import SandboxConfig
+from raypipe.config.roles import SandboxConfig
 from raypipe.errors import InputError, Outage
 from raypipe.grading.grader import Grader
 from raypipe.runs.checkpoints import save_checkpoint

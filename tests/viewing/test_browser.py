@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from raypipe.config.recipe import ThompsonConfig
+from raypipe.config.method import ThompsonConfig
 from raypipe.data.problem import Passage, Problem
 from raypipe.evaluation.predictions import Prediction
 from raypipe.expansion.thompson import Thompson

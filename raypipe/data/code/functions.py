@@ -8,7 +8,7 @@ import itertools
 import random
 from dataclasses import dataclass
 
-from raypipe.config.recipe import FunctionsConfig
+from raypipe.config.data import FunctionsConfig
 from raypipe.data.code.files import code_problem
 from raypipe.data.problem import Problem
 from raypipe.data.records import Record

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from raypipe.config.recipe import SearchEnvConfig
+from raypipe.config.method import SearchEnvConfig
 from raypipe.data.problem import Passage
 
 Kind = Literal["search", "answer", "invalid"]

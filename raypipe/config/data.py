@@ -1,0 +1,70 @@
+"""The keys that say which problems are trained and evaluated on."""
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+
+from raypipe.config.section import Files, Section, Share
+
+MOST_REPAIRS = 10
+Split = Literal["validation", "test"]
+
+
+class WorldConfig(Section):
+    # two questions each; 20% of people are for test and 10% for validation
+    people: int = Field(600, ge=20, le=20_000)
+    towns: int = Field(120, ge=2, le=5_000)  # the towns that they are born in
+    withheld: Share = 0.0  # the share of people who are asked about but left out of the corpus
+    hops: int = Field(2, ge=2, le=3)  # the most searches that a question needs
+    distractors: int = Field(0, ge=0, le=5)  # passages about each subject that answer nothing
+    seed: NonNegativeInt = 0  # decides the names and the facts
+
+
+class FunctionsConfig(Section):
+    # problems for each of 240 templates, of which 25% are for test and 10% for validation
+    each: int = Field(4, ge=1, le=100)
+    seed: NonNegativeInt = 0  # decides the problems
+
+
+class DataConfig(Section):
+    """See docs/recipes.md#files for the layouts, and docs/code.md#problems for those of code."""
+
+    train: Files = []  # the problems to train on
+    validation: Files = []  # those that choose the best checkpoint and BAPO's stage
+    test: Files = []  # those that are only reported on
+    corpus: str | None = None  # the passages to search: a file or a folder
+    world: WorldConfig | None = None  # the sample world, used when `data.train` is not set
+    functions: FunctionsConfig | None = None  # generated code problems, used when `data.train` is not set
+    validation_share: Share = 0.05  # held out of `data.train` when `data.validation` is not set
+    # passes over the problems, after which the run ends early; if null, no limit
+    epochs: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if not (self.world or self.functions or self.train or self.test):
+            raise ValueError("set data.train and data.corpus, or data.world for the sample world")
+        return self
+
+
+class EvalConfig(Section):
+    """A question gets one greedy answer. See docs/code.md#evaluation for programs."""
+
+    every: PositiveInt = 20  # steps between evaluations; there is always one at step 0 and at the end
+    validation_every: PositiveInt | None = None  # the same for validation alone; if null, `every`
+    splits: list[Split] = ["validation", "test"]  # those that are evaluated
+    limit: PositiveInt | None = None  # the size of a fixed sample of each split; if null, all
+    validation_limit: PositiveInt | None = None  # a lower limit for validation alone
+    samples: PositiveInt = 10  # for code: programs for each problem
+    temperature: NonNegativeFloat = 0.6  # for code: what they are sampled at
+    # for code: the most repairs of a program that fails a shown test
+    repairs: int = Field(2, ge=0, le=MOST_REPAIRS)
+
+    def period(self, split: str) -> int:
+        return self.validation_every if split == "validation" and self.validation_every else self.every
+
+    def most(self, split: str) -> int | None:
+        limits = [self.limit, self.validation_limit if split == "validation" else None]
+        return min(filter(None, limits), default=None)
+
+    def due(self, step: int) -> list[Split]:
+        return [split for split in dict.fromkeys(self.splits) if step % self.period(split) == 0]

@@ -1,0 +1,161 @@
+"""The keys that make a method: its environment, expansion, reward and loss."""
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from raypipe.config.plugin import PluginConfig
+from raypipe.config.section import Device, Section, Share
+
+Advantage = Literal["tree+group", "tree", "group"]
+Metric = Literal["em", "f1", "judged"]
+
+
+class _EnvConfig(Section):
+    max_action_tokens: PositiveInt = 500  # the most that the model writes in one turn
+    max_observation_tokens: int = Field(500, ge=32)  # where an observation, or for code the feedback, is cut
+    max_context_tokens: PositiveInt = 4096  # the most in a whole path, with its prompt
+
+    @model_validator(mode="after")
+    def _action_fits(self) -> Self:
+        if self.max_action_tokens >= self.max_context_tokens:
+            raise ValueError("max_action_tokens must be less than max_context_tokens")
+        return self
+
+
+class SearchEnvConfig(_EnvConfig):
+    # the agent searches, then answers; see docs/methods.md#the-search-environment
+    kind: Literal["search"] = "search"
+    # replaces all the built-in text before the question; a row's own `prompt` replaces both
+    instructions: str | None = None
+    dialect: Literal["search-r1", "bapo"] = "search-r1"  # whose prompt, tags and rules of form
+    think: bool = True  # whether `<think>` is asked for and required
+    abstain: bool = False  # whether the built-in instructions offer "I don't know"
+    max_turns: PositiveInt = 3  # searches or invalid actions before the last chance to answer
+
+
+class CodeEnvConfig(_EnvConfig):
+    kind: Literal["code"] = "code"  # the agent writes or repairs a program; see docs/code.md
+    instructions: str | None = None  # text to put before the problem
+    think: bool = False  # whether text may come before the program
+
+
+class PluginEnvConfig(PluginConfig, _EnvConfig):
+    max_turns: PositiveInt = 3  # observations before the last chance to answer
+
+
+EnvConfig = SearchEnvConfig | CodeEnvConfig | PluginEnvConfig
+
+
+class ChainsConfig(Section):
+    kind: Literal["chains"] = "chains"  # independent episodes, as in GRPO
+    chains: PositiveInt = 4  # episodes for each problem
+
+
+class RandomExpansionConfig(Section):
+    # Tree-GRPO's branches from random nodes; see docs/methods.md#expansion
+    kind: Literal["random"] = "random"
+    trees: PositiveInt = 2  # trees for each problem, each begun as one chain (M)
+    branches: PositiveInt = 2  # nodes of each tree that are continued in a round (N)
+    rounds: NonNegativeInt = 1  # rounds of branching (L)
+    keep: PositiveInt | None = None  # leaves of each tree that are scored and trained (K); if null, all
+
+    @model_validator(mode="after")
+    def _has_enough_leaves(self) -> Self:
+        leaves = 1 + self.rounds * self.branches
+        if self.keep is not None and self.keep > leaves:
+            raise ValueError(
+                f"keep is {self.keep}, but a tree has only 1 + rounds * branches = {leaves} leaves"
+            )
+        return self
+
+
+class ThompsonConfig(Section):
+    kind: Literal["thompson"] = "thompson"  # TGPR's search over programs; see docs/methods.md#tgpr
+    children: int = Field(8, ge=2)  # programs sampled in one expansion
+    budget: PositiveInt = 20  # the most expansions for a problem
+    depth: PositiveInt = 5  # the most expansions from the start to any program
+    confidence: NonNegativeFloat = 2  # how far a program's quality sways its draw (C)
+    # how the next to expand is chosen; `uniform` and `greedy` are controls
+    selection: Literal["thompson", "uniform", "greedy"] = "thompson"
+
+
+ExpansionConfig = ChainsConfig | RandomExpansionConfig | ThompsonConfig | PluginConfig
+
+
+class AnswerRewardConfig(Section):
+    kind: Literal["answer"] = "answer"  # 0 to 1, for the answer and its form; see docs/methods.md#reward
+    metric: Metric = "em"  # exact match, word F1, or the verdict of `llm_judge`
+
+
+class CorrectnessRewardConfig(Section):
+    kind: Literal["correctness"] = "correctness"  # BAPO's: the metric, or -1 for a malformed path
+    metric: Metric = "f1"  # exact match, word F1, or the verdict of `llm_judge`
+
+
+class TestsRewardConfig(Section):
+    kind: Literal["tests"] = "tests"  # for code: the share of tests passed, mixed with CodeBLEU
+    codebleu: float = Field(0.5, ge=0, le=1)  # CodeBLEU's weight; the tests have the rest
+
+
+class LearnedRewardConfig(Section):
+    kind: Literal["learned"] = "learned"  # for code: a model's score; see docs/code.md#the-reward-model
+    model: str = Field(min_length=1)  # a folder that `raypipe code fit-reward` made
+    min_pearson: float = Field(0.85, ge=-1, le=1)  # a model whose held-out correlation is lower is refused
+    device: Device = "auto"  # `auto` follows `model.device`
+
+
+SearchRewardConfig = AnswerRewardConfig | CorrectnessRewardConfig
+RewardConfig = SearchRewardConfig | TestsRewardConfig | LearnedRewardConfig | PluginConfig
+
+
+class BoundaryConfig(Section):
+    """See docs/methods.md#bapo for the stages."""
+
+    bonus: NonNegativeFloat = 0.5  # paid to a well-formed "I don't know" in a group with nothing correct
+    stage_modulator: bool = True  # whether the stage decides on the bonus; if not, it is always paid
+    # in exploration, the bonus is paid while a lower share of the batch abstains
+    idk_share: float = Field(0.05, ge=0, le=1)
+    patience: PositiveInt = 5  # validations in a row with no new best, after which the plateau starts
+    sample_modulator: bool = True  # whether, on the plateau, a group with many distinct answers gets no bonus
+    # the most new draws, on the plateau, of a group with nothing correct and no abstention
+    redraws: NonNegativeInt = 2
+
+
+class LossConfig(Section):
+    """See docs/methods.md#loss for the formula."""
+
+    clip_low: Share = 0.2  # the policy ratio is clipped at 1 minus this
+    clip_high: NonNegativeFloat = 0.2  # the policy ratio is clipped at 1 plus this
+    dual_clip: float = Field(3.0, gt=1)  # the most that the ratio counts for when the advantage is negative
+    importance_cap: PositiveFloat = 2.0  # the cap on the weight that corrects for the sampler
+    # `[low, high]`, around 1: a token whose weight is outside it gets a weight of 0
+    importance_band: tuple[NonNegativeFloat, PositiveFloat] | None = None
+    kl: NonNegativeFloat = 0.0  # the weight of the KL term, against the model at step 0
+    entropy: NonNegativeFloat = 0.0  # the weight of the entropy bonus
+    average: Literal["token", "path"] = "token"  # the mean over all tokens, or of each path's mean
+
+    @model_validator(mode="after")
+    def _band_holds_one(self) -> Self:
+        if self.importance_band and not self.importance_band[0] < 1 < self.importance_band[1]:
+            raise ValueError("importance_band must be [low, high] with low < 1 < high")
+        return self
+
+
+class WarmStartConfig(Section):
+    """See docs/methods.md#warm-start for how demonstrations are derived."""
+
+    file: str | None = None  # a file of demonstrations
+    demonstrations: PositiveInt | None = None  # without a file, how many to derive from the training problems
+    abstentions: NonNegativeInt = 0  # how many of those derived end in "I don't know"
+    epochs: PositiveInt = 2  # passes over the demonstrations
+    batch_size: PositiveInt = 4  # demonstrations in an update
+    lr: PositiveFloat = 1e-4  # the learning rate of these updates
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> Self:
+        if self.file is None and self.demonstrations is None:
+            raise ValueError("set warm_start.file, or warm_start.demonstrations to derive that many")
+        if self.file is None and self.abstentions > (self.demonstrations or 0):
+            raise ValueError("abstentions are among the demonstrations, so there cannot be more of them")
+        return self

@@ -1,0 +1,158 @@
+"""The keys of the model, and of the roles that run it."""
+
+import os
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from raypipe.config.section import Device, Section, Url, refuse_key
+
+JUDGE_KEY = "RAYPIPE_JUDGE_KEY"
+Engine = Literal["auto", "torch", "vllm"]
+
+
+class LoraConfig(Section):
+    rank: int = Field(16, ge=1, le=256)  # the adapter's rank
+    alpha: PositiveInt = 32  # the adapter's output is scaled by `alpha / rank`
+
+
+class ModelConfig(Section):
+    name: str = Field(min_length=1)  # a folder or a hub name, with safetensors weights
+    device: Device = "auto"  # `auto` is `cuda` if Ray has a GPU at the start
+    # `auto` is bf16 where the processor has instructions for it
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    lora: LoraConfig | None = None  # if set, only an adapter is trained, on every linear layer but the output
+
+
+class SandboxConfig(Section):
+    """See docs/code.md#the-sandbox for what it guarantees."""
+
+    # isolated on this machine; sent to SandboxFusion; or only limited, with all your rights
+    kind: Literal["local", "fusion", "unsafe"] = "local"
+    url: Url | None = None  # the SandboxFusion service, for `fusion` alone
+    cpu_s: PositiveInt = 10  # a program's processor time; it gets three times that on the clock
+    memory_mb: int = Field(1024, ge=128, le=1 << 20)  # a program's memory
+    file_mb: int = Field(16, ge=1, le=1024)  # the most that a program prints, and that it writes to files
+    # programs at once in each tool; if null, the cores, or 32 for `fusion`
+    concurrency: PositiveInt | None = None
+
+    @property
+    def wall_s(self) -> int:
+        """Longer, so that a busy machine does not fail a correct program."""
+        return 3 * self.cpu_s
+
+    @property
+    def slots(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return self.concurrency or (32 if self.kind == "fusion" else cores)
+
+    @model_validator(mode="after")
+    def _has_its_address(self) -> Self:
+        if (self.kind == "fusion") != (self.url is not None):
+            raise ValueError("sandbox.kind=fusion and sandbox.url go together")
+        return self
+
+
+class LlmJudgeConfig(Section):
+    """See docs/evaluation.md#the-judge for which models will do."""
+
+    model: str = Field(min_length=1)  # the endpoint's name for it, or a folder or a hub name
+    url: Url | None = None  # an OpenAI-compatible endpoint; if null, the model is run locally
+    key_variable: str | None = None  # the variable that holds the key; if null, `RAYPIPE_JUDGE_KEY`
+    temperature: NonNegativeFloat | None = 0.0  # for an endpoint; null is not sent
+    timeout_s: PositiveFloat = 60  # for one request to an endpoint
+    attempts: PositiveInt = 4  # requests to an endpoint before a case is unscored
+    engine: Engine = "auto"  # for a local judge; `auto` is vLLM on a GPU, if it is installed
+    # for a local judge, which takes a GPU of its own or shares; `auto` follows `model.device`
+    device: Device = "auto"
+    concurrency: PositiveInt = 32  # cases at once, in the whole job
+    give_up_s: PositiveFloat = 600  # the job ends when no verdict has come for this long
+    cache: bool = True  # whether verdicts are kept in `$RAYPIPE_HOME/verdicts.db`
+
+    @model_validator(mode="before")
+    @classmethod
+    def _holds_no_key(cls, value: Any) -> Any:
+        return refuse_key(value, JUDGE_KEY)
+
+
+class GeneratorConfig(Section):
+    """See docs/cluster.md#autoscaling for how the pool is sized."""
+
+    workers: PositiveInt = 1  # the fewest generators in the pool
+    max_workers: PositiveInt | None = None  # the most; if null, the same as `workers`
+    engine: Engine = "auto"  # `auto` is vLLM on a GPU, if it is installed
+    tensor_parallel: PositiveInt = 1  # for vLLM: the GPUs of each generator
+    # for vLLM: how much of its GPUs it fills; if null, or they are shared, `cache_tokens` applies
+    gpu_memory: float | None = Field(0.85, gt=0, le=1)
+    temperature: PositiveFloat = 1.0  # for training's rollouts; top-p and top-k are refused
+    cache_tokens: PositiveInt = 32_768  # the size of the KV cache, unless `gpu_memory` applies
+    batch_tokens: PositiveInt = 1024  # the most in one forward pass
+    max_groups: PositiveInt = 64  # groups, or evaluation questions, at once in each generator
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuses_truncation(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.keys() & {"top_p", "top_k"}:
+            raise ValueError(
+                "top_p and top_k are refused: the learner scores the whole vocabulary, "
+                "so truncated sampling would bias every importance weight"
+            )
+        return value
+
+    @model_validator(mode="after")
+    def _can_be_started(self) -> Self:
+        if self.max_workers and self.max_workers < self.workers:
+            raise ValueError("max_workers must be at least workers, which is the minimum")
+        if self.tensor_parallel > 1 and self.engine == "torch":
+            raise ValueError("tensor_parallel above 1 needs the vllm engine")
+        return self
+
+
+class JudgesConfig(Section):
+    workers: PositiveInt = 1  # how many there are
+
+
+class FlowConfig(Section):
+    """See docs/architecture.md#admission-and-staleness for the rules."""
+
+    groups_per_step: PositiveInt = 8  # problems in a batch
+    max_staleness: NonNegativeInt = 1  # how many versions old a trained token may be; 0 is synchronous
+    max_queue_bytes: PositiveInt = 2**30  # new work is held back while the waiting groups take this much
+    lease_s: PositiveFloat = 1200  # a group with no result after this long is taken back
+    attempts: PositiveInt = 3  # failed tries after which a problem is dropped
+
+
+class LearnerConfig(Section):
+    """See docs/cluster.md#plan-first for the memory that it needs."""
+
+    workers: PositiveInt = 1  # data-parallel ranks, each with one GPU if any are used
+    lr: PositiveFloat = 1e-6  # the learning rate, after the warm-up
+    # `linear` and `cosine` fall towards 0 at `run.steps`
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0  # steps over which the rate rises to `lr`
+    weight_decay: NonNegativeFloat = 0.01  # AdamW's
+    grad_clip: PositiveFloat = 1.0  # the norm that the gradient is clipped to
+    micro_batch_tokens: PositiveInt = 4096  # the most in one pack; a longer path gets a pack of its own
+    updates_per_step: PositiveInt = 1  # optimizer updates that a batch is cut into, by whole groups
+    zero: int = Field(1, ge=1, le=3)  # DeepSpeed's ZeRO stage
+    # what moves to the host's memory; `all` needs stage 3
+    offload: Literal["none", "optimizer", "all"] = "none"
+    recompute: bool = False  # activation checkpointing
+    # where the model allows, `auto` is FlexAttention on a GPU, and on a CPU blocks that see only ancestors
+    attention: Literal["auto", "flex", "sdpa"] = "auto"
+
+    @model_validator(mode="after")
+    def _can_offload(self) -> Self:
+        if self.offload == "all" and self.zero != 3:
+            raise ValueError("offload=all moves the weights too, which needs learner.zero=3")
+        return self
+
+
+class ClusterConfig(Section):
+    """See docs/cluster.md for placement and autoscaling."""
+
+    # the most that the fewest generators, the learner and a local judge or reward model take together
+    gpus: PositiveInt | None = None
+    placement_s: PositiveFloat = 1800  # the longest that a role waits for a node
+    scale_s: PositiveFloat = 120  # the time over which scaling is judged
+    silence_s: PositiveFloat = 300  # a role that is silent for this long counts as dead
