@@ -2,7 +2,7 @@
 # finds a passage that answers nothing.
 extends: quickstart
 run:
-  steps: 24
+  steps: 10
 data:
   world:
     hops: 3
@@ -15,7 +15,6 @@ generator:
   cache_tokens: 24576
 retriever:
   top_k: 2
-warm_start:
-  demonstrations: 96
 eval:
-  every: 8
+  every: 10
+  limit: 100
