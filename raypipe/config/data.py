@@ -52,7 +52,8 @@ class EvalConfig(Section):
     every: PositiveInt = 20  # steps between evaluations; there is always one at step 0 and at the end
     validation_every: PositiveInt | None = None  # the same for validation alone; if null, `every`
     splits: list[Split] = ["validation", "test"]  # those that are evaluated
-    limit: PositiveInt | None = None  # the size of a fixed sample of each split; if null, all
+    # in training, the size of a fixed sample of each split; if null, all. `raypipe eval` takes `--limit`
+    limit: PositiveInt | None = None
     validation_limit: PositiveInt | None = None  # a lower limit for validation alone
     samples: PositiveInt = 10  # for code: programs for each problem
     temperature: NonNegativeFloat = 0.6  # for code: what they are sampled at

@@ -20,7 +20,8 @@ def closing_words(summary: dict[str, Any], recipe: Recipe, source: str) -> str:
     lines += [f"Problems dropped because {reason}: {count}" for reason, count in summary["dropped"].items()]
     if summary["mlflow"].get("is_behind"):
         lines.append(
-            "MLflow is out of reach, and lacks some metrics. Run this command again to fill them in."
+            "MLflow is out of reach, and lacks some metrics. "
+            f"To fill them in, give the same command with run.dir={summary['dir']}"
         )
     if "report_error" in summary:
         lines.append(f"The report could not be made ({summary['report_error']}).")
