@@ -25,7 +25,8 @@ _OPENING = """\
 # Recipe keys
 
 [Recipes](recipes.md#recipes) says how keys are set and merged. One that ends in `_s` is in seconds.
-A section whose default is `null` is off until one of its keys is set, or, if it needs none, it is set to `{}`.
+A section whose default is `null` is off until one of its keys is set.
+One that needs none can be set to `{}`.
 """
 _TYPES = {"string": "text", "boolean": "true or false", "object": "mapping"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}

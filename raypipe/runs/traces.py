@@ -76,7 +76,7 @@ def _trace(group: Group, times: Sequence[tuple[float, ...]], codec: "Codec") -> 
         if call := _call(node, wrote, given):
             parts.append(Span(call[0], "TOOL", written, ended, *call[1:]))
         context += wrote + given
-    asked = {name: root.info[name] for name in ("question", "answers") if name in root.info}
+    asked: dict[str, Any] = {name: root.info[name] for name in ("question", "answers") if name in root.info}
     result = {
         "answer": leaf.info.get("answer", leaf.info.get("code")),
         "reward": leaf.reward,
