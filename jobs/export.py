@@ -1,5 +1,7 @@
 """Export a trained model: `raypipe export`, or `python -m jobs.export`."""
 
+import sys
+from contextlib import redirect_stdout
 from typing import Annotated, Any, Literal
 
 import typer
@@ -39,7 +41,8 @@ def export(
         say(f"Exporting step {checkpoint.step} of {stored.shown}")
         from raypipe.using.export import export_model
 
-        export_model(stored, checkpoint, recipe, path, precision)
+        with redirect_stdout(sys.stderr):  # Saving imports DeepSpeed, which prints.
+            export_model(stored, checkpoint, recipe, path, precision)
         result: dict[str, Any] = {"path": str(path), "step": checkpoint.step}
         words = f"Wrote {path}"
         if register:

@@ -1,4 +1,8 @@
+import json
+import os
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -63,6 +67,15 @@ def test_an_export_has_its_card_and_acts_as_its_run_and_is_registered(tmp_path, 
     assert (result["version"], again["version"]) == (1, 2)
     source = MlflowClient(uri, uri).get_model_version_download_uri("mine", "2")
     assert AutoModelForCausalLM.from_pretrained(Path(download_artifacts(source))).dtype == torch.bfloat16
+
+
+@pytest.mark.slow
+def test_what_libraries_print_on_import_stays_out_of_the_result(tmp_path, model_folder):
+    run, _ = trained(tmp_path / "run", model_folder)
+    command = [sys.executable, "-m", "jobs.export", run.path, tmp_path / "model", "--json"]
+    unset = {name: value for name, value in os.environ.items() if name != "DS_ACCELERATOR"}
+    said = subprocess.run(command, env=unset, check=True, stdout=subprocess.PIPE).stdout
+    assert json.loads(said) == {"path": str(tmp_path / "model"), "step": 0}
 
 
 def test_what_cannot_be_exported_is_named_and_nothing_is_left_or_lost(tmp_path, model_folder):
