@@ -16,7 +16,8 @@ _OWN_PROBLEMS = "data.train=train.jsonl data.test=test.jsonl data.validation=nul
 
 def closing_words(summary: dict[str, Any], recipe: Recipe, source: str) -> str:
     command = f"{_program('raypipe')} train {shlex.quote(source)}"
-    lines = [f"Trained {summary['steps']} steps in {summary['seconds'] / 60:.1f} minutes."]
+    steps = "1 step" if summary["steps"] == 1 else f"{summary['steps']} steps"
+    lines = [f"Trained {steps} in {summary['seconds'] / 60:.1f} minutes."]
     lines += [f"Problems dropped because {reason}: {count}" for reason, count in summary["dropped"].items()]
     if summary["mlflow"].get("is_behind"):
         lines.append(
