@@ -5,6 +5,7 @@ goes on, to find when it reaches the same held-out exact match. `sources` puts o
 """
 
 import json
+import os
 import subprocess
 import tempfile
 import time
@@ -34,7 +35,7 @@ def trl(seed: int, steps: int, target: float = 0.0) -> dict:
         out, started = Path(scratch, "out.json"), time.time()
         flags = [f"--seed={seed}", f"--steps={steps}", f"--target={target}", f"--every={EVERY}"]
         flags += [f"--micro-batch={given.trl_micro_batch}", f"--questions={given.questions}"]
-        subprocess.run([peers, CHECKOUT / "benchmarks/trl_side.py", out, *flags], check=True)
+        subprocess.run([peers, CHECKOUT / "benchmarks/trl_side.py", out, *flags], check=True, env=untouched)
         found = json.loads(out.read_text())
     return {
         "clock": list(accumulate(found["seconds"])),
@@ -92,7 +93,9 @@ if __name__ == "__main__":
     flags.add_argument("--most-steps", type=int, default=16, help="in which to reach it")
     flags.add_argument("--questions", type=int, default=120, help="held out, to measure it on")
     flags.add_argument("--trl-micro-batch", type=int, default=4, help="raise it on a GPU")
-    peers, given, work = peer_python(".venv-peers", "setup-peers"), begin(flags), Workload()
+    peers, given = peer_python(".venv-peers", "setup-peers"), begin(flags)
+    untouched = dict(os.environ)  # A first warm start sets LOCAL_RANK, which TRL would take for a launcher's.
+    work = Workload()
     steps, paths = 1 if given.quick else EVERY, PATHS * work.recipe.flow.groups_per_step
     sides = {
         "trl": trl,
