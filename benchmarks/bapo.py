@@ -5,7 +5,7 @@ python benchmarks/bapo.py
 
 from pathlib import Path
 
-from study import Run, raypipe, study_parser, train_all
+from study import Run, compare, study_parser, train_all
 
 from raypipe.data.files import read_corpus, read_problems
 from raypipe.evaluation.tables import lay_out_table
@@ -48,4 +48,4 @@ if __name__ == "__main__":
     heading = ["", *FIGURES, "IDKs on unanswerable", "plateau from", "minutes"]
     print(lay_out_table([heading, *map(describe, folders)]), end="\n\n", flush=True)
     if len(folders) > 1:
-        print(raypipe("compare", *folders, "--metric=reliability", f"--plot={arguments.out}/curves.png"))
+        print(compare(folders, arguments.out, "--metric=reliability"))

@@ -90,7 +90,6 @@ if __name__ == "__main__":
     flags.add_argument(
         "--target", type=float, default=0.85, help="the exact match to reach; 0 leaves that out"
     )
-    flags.add_argument("--most-steps", type=int, default=16, help="in which to reach it")
     flags.add_argument("--questions", type=int, default=120, help="held out, to measure it on")
     flags.add_argument("--trl-micro-batch", type=int, default=4, help="raise it on a GPU")
     peers, given = peer_python(".venv-peers", "setup-peers"), begin(flags)
@@ -105,9 +104,8 @@ if __name__ == "__main__":
     target = 0 if given.quick else given.target
 
     def turn(name: str, seed: int) -> dict:
-        return (
-            sides[name](seed, given.most_steps, target) if target and not seed else sides[name](seed, steps)
-        )
+        goes_on = target and not seed
+        return sides[name](seed, work.recipe.run.steps, target) if goes_on else sides[name](seed, steps)
 
     timed = in_turn({name: partial(turn, name) for name in sides}, given.rounds)
     speeds = {

@@ -36,6 +36,11 @@ def train_all(runs: list[Run], arguments: argparse.Namespace) -> None:
         sys.exit(f"Some runs failed. See {', '.join(failed)}.")
 
 
+def compare(folders: list[Path], study: Path, *flags: str) -> str:
+    outputs = f"--plot={study}/curves.png", f"--out={study}/comparison.html"
+    return raypipe("compare", *folders, *outputs, *flags)
+
+
 def raypipe(*arguments: object) -> str:
     command = [sys.executable, "-m", "jobs.cli", *map(str, arguments)]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout

@@ -6,7 +6,7 @@ python benchmarks/tgpr.py
 from pathlib import Path
 from statistics import fmean
 
-from study import Run, raypipe, study_parser, train_all
+from study import Run, compare, study_parser, train_all
 
 from raypipe.evaluation.tables import lay_out_table, write_estimate
 from raypipe.runs.stored import StoredRun
@@ -39,4 +39,4 @@ if __name__ == "__main__":
         flush=True,
     )
     if len(folders) > 1:
-        print(raypipe("compare", *folders))
+        print(compare(folders, arguments.out))

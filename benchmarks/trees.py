@@ -11,7 +11,7 @@ own, and is then trained with its best on every seed. The first arm is the basel
 import sys
 from pathlib import Path
 
-from study import Run, raypipe, study_parser, train_all
+from study import Run, compare, study_parser, train_all
 
 from raypipe.config.loading import load_recipe
 from raypipe.data.splits import load_splits
@@ -95,5 +95,4 @@ if __name__ == "__main__":
     ]
     train_all(runs, given)
     if len(runs) > 1:
-        outputs = f"--plot={given.out}/curves.png", f"--out={given.out}/comparison.html"
-        print(raypipe("compare", *(run.folder(given.out) for run in runs), *outputs))
+        print(compare([run.folder(given.out) for run in runs], given.out))

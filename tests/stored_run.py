@@ -22,7 +22,7 @@ class Written:
         self.path, self.directory = folder, RunDirectory(str(folder))
         self.recipe = load_recipe(source, [f"model.name={model_folder}", *settings])
         self.summary = {"format": 1, "job": "train", "status": "running", "steps": 0, "eval": []}
-        self.lines, self.groups = [{"step": 0}], 0
+        self.lines, self.groups = [{"step": 0, "time/elapsed_s": 71}], 0
         self.directory.write_config(self.recipe)
         self.directory.write_tokenizer(Path(model_folder))
         self.directory.write_summary(self.summary)

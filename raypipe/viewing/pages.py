@@ -134,7 +134,10 @@ def _costs(runs: Sequence[charts.Metrics]) -> list[tuple[str, str, str]]:
             by_role.setdefault(role, Counter()).update(spent)
     packed, unshared = (sum(line[f"learner/{name}_tokens"] for line in lines) for name in ("packed", "path"))
     oldest = max(line["flow/staleness_max"] for line in lines)
-    figures = [("a step", f"{seconds / len(lines):.1f} s", f"{seconds / len(runs) / 60:,.1f} minutes in all")]
+    starts = [each[0]["time/elapsed_s"] for each in runs if "time/elapsed_s" in each.get(0, {})]
+    figures = [("before step 1", f"{fmean(starts):,.0f} s", "start-up and any warm start")] if starts else []
+    minutes = seconds / len(runs) / 60
+    figures.append(("a step", f"{seconds / len(lines):.1f} s", f"{minutes:,.1f} minutes in steps"))
     for role, total in by_role.items():
         (work, working), *others = total.items()
         remark = ", ".join(f"{value / seconds:.0%} {name}" for name, value in others)

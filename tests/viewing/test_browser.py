@@ -140,7 +140,7 @@ def test_the_charts_show_the_intervals_and_where_the_time_went(visit):
     plot = page.locator(".card", has_text="learner: seconds").locator(".js-plotly-plot")
     assert plot.evaluate("plot => plot.data.map(trace => trace.y[0])") == [6, 3, 1]
     expect(page.locator("section:visible .figures strong")).to_have_text(
-        ["10.0 s", "60%", "80%", "0.00", "75%"]
+        ["71 s", "10.0 s", "60%", "80%", "0.00", "75%"]
     )
 
 
