@@ -1,4 +1,4 @@
-"""The examples of docs/extending.md, as files."""
+"""The examples of docs/extending.md, as files, with a tiny model in their recipes."""
 
 import re
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 PAGE = Path(__file__).parents[1] / "docs/extending.md"
 
 
-def write_examples(folder):
+def write_examples(folder, model_folder):
     for text, name in re.findall(r"```\w+\n(# (\S+)\n.*?)```", PAGE.read_text(), re.DOTALL):
-        (folder / name).write_text(text)
+        model = f"model: {{name: {model_folder}}}\n" if name.endswith(".yaml") else ""
+        (folder / name).write_text(text + model)

@@ -15,8 +15,8 @@ SUM = Problem("quiz", "1", "What is 22 / 7?", ("3.14",))
 
 
 @pytest.fixture(autouse=True)
-def examples(tmp_path, monkeypatch):
-    write_examples(tmp_path)
+def examples(tmp_path, monkeypatch, model_folder):
+    write_examples(tmp_path, model_folder)
     monkeypatch.chdir(tmp_path)
 
 

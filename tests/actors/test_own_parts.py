@@ -24,7 +24,7 @@ SHORT = ["run.steps=2", "eval.splits=[validation]", "eval.limit=2", "loss.entrop
 
 
 def test_the_documented_plug_ins_train_from_python(tmp_path, model_folder, monkeypatch):
-    write_examples(tmp_path)
+    write_examples(tmp_path, model_folder)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     settings = [*SHORT, "warm_start=null", "env={kind: plugin, file: spelling.py, max_context_tokens: 512}"]

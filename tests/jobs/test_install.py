@@ -6,10 +6,13 @@ import subprocess
 import sys
 import sysconfig
 import venv
+import warnings
 from pathlib import Path
 
 import pytest
+from huggingface_hub import try_to_load_from_cache
 
+from raypipe.config.loading import load_recipe
 from tests.tiny_run import tiny_overrides
 
 CHECKOUT = Path(__file__).parents[2]
@@ -39,7 +42,17 @@ def install(source, folder):
     return folder / "venv/bin/raypipe"
 
 
-def test_a_wheel_trains_the_quickstart_with_no_compiler_at_hand(tmp_path):
+def short_quickstart(model_folder):
+    """One step on the quickstart's own model, or on a tiny one if `make setup` could not get it."""
+    settings = ["run.steps=1", "eval.limit=4", "flow.groups_per_step=2"]
+    name = load_recipe("quickstart").model.name
+    if try_to_load_from_cache(name, "model.safetensors"):
+        return [*settings, "warm_start={demonstrations: 4, epochs: 4}"]
+    warnings.warn(f"{name} has not been downloaded, so a tiny model is trained in its place.", stacklevel=2)
+    return [*settings, f"model.name={model_folder}", "warm_start={demonstrations: 4, epochs: 25, lr: 0.02}"]
+
+
+def test_a_wheel_trains_the_quickstart_with_no_compiler_at_hand(tmp_path, model_folder):
     call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, CHECKOUT)
     raypipe = install(next(tmp_path.glob("*.whl")), tmp_path)
     (tmp_path / "bin").mkdir()
@@ -49,8 +62,7 @@ def test_a_wheel_trains_the_quickstart_with_no_compiler_at_hand(tmp_path):
             and not (tmp_path / "bin" / tool.name).is_symlink()
         ):
             (tmp_path / "bin" / tool.name).symlink_to(tool)
-    settings = ["run.steps=1", "eval.limit=4", "flow.groups_per_step=2"]
-    settings += ["warm_start={demonstrations: 4, epochs: 4}"]
+    settings = short_quickstart(model_folder)
     environment = os.environ | {"PATH": str(tmp_path / "bin")}
     summary = json.loads(
         call(raypipe, "train", "quickstart", *settings, "--json", cwd=tmp_path, env=environment)
