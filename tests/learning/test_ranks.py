@@ -53,6 +53,10 @@ def learner_of(budget=1000, dtype=torch.float32, seed=0, **settings):
     return Learner(tiny_model(seed=seed).to(dtype), config, LossConfig(), temperature=1.0)
 
 
+def distance(one, other):
+    return torch.cat([(one[name] - other[name]).flatten() for name in other]).norm()
+
+
 def whole_run(is_lora, **settings):
     """Every kind of call, in the order of a run. One rank is empty in the warm start and the second step."""
     model = tiny_model(tie_word_embeddings=is_lora)
@@ -97,6 +101,7 @@ def rank_main(rank, folder):
             for which, each in (("next", learner), ("restored", restored)):
                 each.step(next_batch(), lr=1e-3)
                 results[name, which, dtype] = state_of(each, "weights")
+            results[name, "moments", dtype] = state_of(learner, "exp_avg")
     model = tiny_model()
     Learner(model, LearnerConfig(zero=3), LossConfig(), 1.0)
     results["held"] = sum(parameter.ds_tensor.numel() for parameter in model.parameters())
@@ -150,9 +155,15 @@ def test_a_checkpoint_of_two_ranks_continues_on_one_and_on_two(two_ranks, one_ra
     folder, results = two_ranks
     alone = learner_of(55, dtype, seed=9)
     alone.optimizer.load_state(list_checkpoints(Folder(f"{folder}/0-{sharding}-{dtype}"))[0].tensors())
+    before = {name: value.clone() for name, value in state_of(alone, "weights").items()}
     alone.step(next_batch(), lr=1e-3)
-    following = results[sharding, "next", dtype]
-    assert_same(state_of(alone, "weights"), following, tolerance=1e-5 if dtype == torch.float32 else 1e-3)
+    ours, following = state_of(alone, "weights"), results[sharding, "next", dtype]
+    if dtype == torch.float32:
+        assert_same(ours, following, tolerance=1e-5)
+    else:
+        # Adam can make a whole step of the rounding in a tiny gradient, so only moments agree entry by entry.
+        assert_same(state_of(alone, "exp_avg"), results[sharding, "moments", dtype], tolerance=0.02)
+        assert distance(ours, following) < 0.03 * distance(before, following)
     assert_same(results[sharding, "restored", dtype], following, tolerance=0)
 
 
