@@ -94,7 +94,7 @@ def comparison_page(comparison: dict[str, Any], locations: Sequence[str], metric
         "Recipes": [_table("Keys that differ", setting_rows(groups))],
     }
     about = [f"{len(by_name)} runs", f"on the same {comparison['questions']:,} {split} questions"]
-    return {"title": " and ".join(runs), "about": about, "warnings": comparison["warnings"], "tabs": tabs}
+    return {"title": ", ".join(runs), "about": about, "warnings": comparison["warnings"], "tabs": tabs}
 
 
 def _charts(title: str, found: list[charts.Chart], note: str) -> Block | None:

@@ -45,6 +45,7 @@ function drawChart(chart, plot) {
 function charts(block) {
   const cards = block.charts.map((chart) => {
     const plot = el("div", { class: "plot" });
+    if (chart.series.length > 2) plot.classList.add("tall"); // The legend takes its room from the plot.
     setTimeout(() => drawChart(chart, plot)); // By then it is in the page, and has a width.
     return el("div", { class: "card" }, el("h3", {}, chart.title), plot);
   });
