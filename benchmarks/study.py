@@ -22,7 +22,7 @@ class Run:
 def study_parser(about: str, out: str, arms: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for every arm")
-    parser.add_argument("--out", type=Path, default=Path(out))
+    parser.add_argument("--out", type=_mounted_folder, default=Path(out), help="on a cluster, a shared one")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--arms", nargs="+", choices=arms, default=arms)
     parser.add_argument("--jobs", type=int, default=1, help="runs at once")
@@ -44,6 +44,14 @@ def compare(folders: list[Path], study: Path, *flags: str) -> str:
 def raypipe(*arguments: object) -> str:
     command = [sys.executable, "-m", "jobs.cli", *map(str, arguments)]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def _mounted_folder(given: str) -> Path:
+    if "://" in given:
+        raise argparse.ArgumentTypeError(
+            "a study keeps its logs beside its runs, so give a folder, not a URI"
+        )
+    return Path(given)
 
 
 def _train(run: Run, study: Path, overrides: list[str]) -> bool:

@@ -2,10 +2,12 @@
 
     python benchmarks/trees.py
     python benchmarks/trees.py --recipe xquad --arms grpo-4 tree --out runs/xquad-study
-    python benchmarks/trees.py --recipe tree-grpo/qwen2.5-3b-multi-hop --arms grpo-4 tree --rates 1e-6
+    python benchmarks/trees.py --recipe tree-grpo/qwen2.5-3b-multi-hop --arms grpo-4 tree --rates 1e-6 \\
+        --out /mnt/shared/study
 
 All arms share one warm start. Each tries the same learning rates, on validation and with a seed of their
-own, and is then trained with its best on every seed. The first arm is the baseline.
+own, and is then trained with its best on every seed. A tie goes to the first rate. The first arm is the
+baseline. Each run keeps its last checkpoint, which must stay until the study has ended.
 """
 
 import sys
