@@ -210,6 +210,13 @@ def test_both_jobs_stand_side_by_side_on_the_mlflow_server(cluster, story):
         run.info.run_name: len(client.get_metric_history(run.info.run_id, "reward/mean")) for run in runs
     }
     assert steps == {"long seed 0": 90, "short seed 0": 2}
+    (short,) = (run.info for run in runs if run.info.run_name == "short seed 0")
+    traces = client.search_traces(locations=[short.experiment_id], run_id=short.run_id)
+    assert sorted(trace.info.tags["step"] for trace in traces if trace.search_spans(span_type="LLM")) == [
+        "1",
+        "2",
+    ]
+    assert "report.html" in [artifact.path for artifact in client.list_artifacts(short.run_id)]
 
 
 def test_what_cannot_be_placed_fails_by_the_deadline_with_the_role_and_the_resource(cluster, submit):
