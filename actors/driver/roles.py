@@ -8,7 +8,7 @@ from ray.actor import ActorHandle
 from actors.driver.job import Job
 from actors.driver.pool import GeneratorPool
 from actors.runtime.handles import kill
-from actors.runtime.health import watch
+from actors.runtime.health import unqueued, watch
 from actors.runtime.placement import actor_options, keep_freed_memory
 from actors.runtime.waiting import within
 from actors.workers.events import GeneratorLinks
@@ -44,6 +44,7 @@ class Roles:
         self, role: str, actor_class: type[T], *arguments: Any, restarts: bool = False, **options: Any
     ) -> ActorHandle[T]:
         """Start an actor. Pass `restarts=True` for a stateless one: the loss of any other ends the set."""
+        options = unqueued(actor_class) | options
         actor = self.job.start(role, actor_class, *arguments, max_restarts=-1 if restarts else 0, **options)
         self._actors[role] = actor
         if restarts:
@@ -80,7 +81,7 @@ class Roles:
         return await within(self._recipe.run.timeout_s, what, work)
 
     def _start_generator(self, name: str) -> ActorHandle[Generator]:
-        options = actor_options(self.layout.generator)
+        options = actor_options(self.layout.generator) | unqueued(Generator)
         if self._recipe.generator.engine == "torch":
             options["runtime_env"] = keep_freed_memory(self.layout)
         return self.job.start(name, Generator, name, self.layout, self._links, **options)

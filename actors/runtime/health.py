@@ -1,6 +1,7 @@
 """Noticing that an actor has died or frozen, and calling one that Ray will restart."""
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn, TypeVar
 
@@ -14,6 +15,17 @@ from raypipe.util.errors import Crashed, Lost
 T = TypeVar("T")
 
 _PING_S = 1.0
+_UNLIMITED = 1 << 30
+
+
+def unqueued(actor_class: type) -> dict[str, Any]:
+    """Return the options with which an async actor starts every call at once.
+
+    A ping is an ordinary call, so under any limit it waits behind the others, and a busy actor seems silent.
+    An actor with no async method gets none, since each of its calls takes a thread.
+    """
+    is_async = inspect.getmembers(actor_class, inspect.iscoroutinefunction)
+    return {"max_concurrency": _UNLIMITED} if is_async else {}
 
 
 async def watch(role: str, actor: ActorHandle[Any], silence_s: float) -> NoReturn:
