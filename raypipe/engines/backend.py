@@ -1,14 +1,14 @@
 """What the torch engine's scheduler asks of a way to run a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
-from itertools import accumulate, takewhile
 from typing import Annotated, NamedTuple
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from raypipe.engines.admission import Reservations, SeparateReservations
 from raypipe.engines.packed_linear import pack_linears
 from raypipe.models.architectures import adapted_parameters
 
@@ -60,7 +60,7 @@ class Backend(ABC):
     """A way to run a model on growing sequences, in a cache of `capacity` tokens."""
 
     def __init__(self, served: ServedModel, capacity: int) -> None:
-        self._served, self._model, self._capacity = served, served.model, capacity
+        self._served, self._model, self.capacity = served, served.model, capacity
 
     @property
     def parameter_names(self) -> set[str]:
@@ -71,9 +71,9 @@ class Backend(ABC):
         """Overwrite the named weights. The caller must then `clear` the cache."""
         self._served.load(weights)
 
-    def count_fitting(self, lengths: Iterable[int], batch_tokens: int) -> int:
-        """Return how many of the first sequences can run together until they reach these lengths."""
-        return sum(1 for _ in takewhile(lambda total: total <= self._capacity, accumulate(lengths)))
+    def reservations(self, batch_tokens: int) -> Reservations:
+        """Return an empty account of the cache's room, which says what can run together."""
+        return SeparateReservations(self.capacity)
 
     @abstractmethod
     def advance(self, streams: Sequence[Stream], batch_tokens: int) -> Step:
@@ -84,8 +84,8 @@ class Backend(ABC):
         """Give back the room of a stream that has ended."""
 
     @abstractmethod
-    def clear(self, needed: int | None = None) -> None:
-        """Empty the cache. `needed`, if given, is the most tokens that it must hold until the next call."""
+    def clear(self) -> None:
+        """Empty the cache."""
 
     @abstractmethod
     def score(self, ids: list[int]) -> list[float]:

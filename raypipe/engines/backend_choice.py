@@ -18,6 +18,7 @@ from raypipe.util.errors import InputError
 
 _DECODED = 5  # The last tokens of each trial path, which are fed one by one and compared.
 _BATCH_TOKENS = 6  # Few, so that prompts are split, and sequences join and leave at different steps.
+_CACHE_SHARE = 0.8  # The rest of the spare memory is for a pass's activations and logits.
 
 
 class _Option(NamedTuple):
@@ -60,8 +61,11 @@ def describe_backend(model: PreTrainedModel) -> str:
     raise _refusal(model, fault)
 
 
-def start_backend(model: PreTrainedModel, capacity: int) -> Backend:
-    """Return the first back end that agrees on the model's miniature, and then on the model itself."""
+def start_backend(model: PreTrainedModel, capacity: int, gpu_memory: float | None = None) -> Backend:
+    """Return the first back end that agrees on the model's miniature, and then on the model itself.
+
+    Its cache holds `capacity` tokens. A cache of slots holds more if they fit in `gpu_memory` of its GPU.
+    """
     try:
         trial = _Trial(model)
     except Exception as error:
@@ -74,9 +78,28 @@ def start_backend(model: PreTrainedModel, capacity: int) -> Backend:
         if not fault:
             if faults:
                 print(f"The torch engine {option.phrase}. In a faster mode, {faults[0]}.", flush=True)
+            if option.build is SlotModel and gpu_memory and (spare := spare_bytes(model.device, gpu_memory)):
+                return _slots_within(spare, trial.served, capacity)
             return option.build(trial.served, capacity)
         faults.append(fault)
     raise _refusal(model, faults[-1])
+
+
+def spare_bytes(device: torch.device, share: float) -> int:
+    """Return how many more bytes can be taken before `share` of a GPU is full. On a CPU, return 0."""
+    if device.type != "cuda":
+        return 0
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return max(0, int(free - (1 - share) * total))
+
+
+def _slots_within(spare: int, served: ServedModel, min_capacity: int) -> SlotModel:
+    """Return a back end whose cache fills most of `spare` bytes, and has at least `min_capacity` slots."""
+    slot_bytes = SlotModel(served, 1).allocate()
+    backend = SlotModel(served, max(min_capacity, int(_CACHE_SHARE * spare / slot_bytes)))
+    backend.allocate()
+    return backend
 
 
 def _on_miniature(model: PreTrainedModel) -> Iterator[tuple[_Option, str | None]]:

@@ -2,13 +2,13 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, takewhile
+from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from raypipe.engines.admission import Reservations, SeparateReservations
 from raypipe.engines.backend import Backend, ServedModel, Step, Stream
 from raypipe.engines.cache_batching import has_keys, join_rows, state_bytes
 from raypipe.models.architectures import decoder_of, kv_elements_per_token, plain_attention
@@ -34,7 +34,7 @@ class UncachedModel(Backend):
     def release(self, stream: Stream) -> None:
         """Do nothing, since nothing is cached."""
 
-    def clear(self, needed: int | None = None) -> None:
+    def clear(self) -> None:
         """Do nothing, since nothing is cached."""
 
     @torch.inference_mode()
@@ -79,13 +79,10 @@ class CacheModel(UncachedModel):
         self._batch: list[Stream] = []  # The streams of the batch's cache, in the order of its rows.
         self._state_tokens = self._measure_state()
 
-    def count_fitting(self, lengths: Iterable[int], batch_tokens: int) -> int:
-        """Count each sequence with its recurrent state and, in a batch, as padded to the longest."""
-        sizes = (length + self._state_tokens for length in lengths)
-        if not self._is_batched:
-            return super().count_fitting(sizes, batch_tokens)
-        totals = (count * size for count, size in enumerate(accumulate(sizes, max), 1))
-        return min(batch_tokens, sum(1 for _ in takewhile(lambda total: total <= self._capacity, totals)))
+    def reservations(self, batch_tokens: int) -> Reservations:
+        return SeparateReservations(
+            self.capacity, self._state_tokens, batch_tokens if self._is_batched else None
+        )
 
     @torch.inference_mode()
     def advance(self, streams: Sequence[Stream], batch_tokens: int) -> Step:
@@ -115,7 +112,7 @@ class CacheModel(UncachedModel):
     def release(self, stream: Stream) -> None:
         self._rows.pop(stream, None)
 
-    def clear(self, needed: int | None = None) -> None:
+    def clear(self) -> None:
         self._rows, self._batch = {}, []
 
     def _uncached(self, stream: Stream) -> int:

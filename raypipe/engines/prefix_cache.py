@@ -14,9 +14,10 @@ class PrefixCache:
 
     def __init__(self, capacity: int) -> None:
         self._slot_of: dict[tuple[int, int], int] = {}  # (parent's slot, token) -> slot
-        self._key_of = [(_ROOT, 0)] * capacity
-        self._ref_counts = [0] * capacity  # a slot's children, plus the sequences that end at it
-        self._free = list(reversed(range(capacity)))
+        self._capacity = capacity
+        # These grow with use, so that emptying a cache of millions of slots is quick.
+        self._key_of: list[tuple[int, int]] = []
+        self._ref_counts: list[int] = []  # a slot's children, plus the sequences that end at it
         self._evictable: OrderedDict[int, None] = OrderedDict()
 
     def extend(self, slots: list[int], tokens: list[int], budget: int) -> int:
@@ -45,9 +46,14 @@ class PrefixCache:
 
     def _add(self, parent: int, token: int) -> int:
         self._incref(parent)
-        slot = self._free.pop() if self._free else self._evict()
-        self._slot_of[parent, token] = slot
-        self._key_of[slot] = (parent, token)
+        key, slot = (parent, token), len(self._key_of)
+        if slot < self._capacity:
+            self._key_of.append(key)
+            self._ref_counts.append(0)
+        else:
+            slot = self._evict()
+            self._key_of[slot] = key
+        self._slot_of[key] = slot
         return slot
 
     def _evict(self) -> int:

@@ -1,5 +1,6 @@
-"""Sampling the next token."""
+"""Sampling the next token. On a GPU, the host waits only once for each batch, to read the result."""
 
+import math
 from typing import Annotated
 
 import torch
@@ -14,11 +15,12 @@ def restrict(
     logits: Annotated[Tensor, "batch vocab"], allowed: list[tuple[int, ...]]
 ) -> Annotated[Tensor, "batch vocab"]:
     """Mask each row's logits, in place, to its allowed tokens. An empty tuple allows every token."""
-    for row, tokens in enumerate(allowed):
-        if tokens:
-            kept = logits[row, list(tokens)]
-            logits[row] = -torch.inf
-            logits[row, list(tokens)] = kept
+    if pairs := [(row, token) for row, tokens in enumerate(allowed) for token in tokens]:
+        rows, tokens = torch.tensor(pairs).to(logits.device, non_blocking=True).unbind(1)
+        restricted = torch.tensor([row for row, each in enumerate(allowed) if each])
+        kept = logits[rows, tokens]
+        logits.index_fill_(0, restricted.to(logits.device, non_blocking=True), -torch.inf)
+        logits[rows, tokens] = kept
     return logits
 
 
@@ -29,9 +31,10 @@ def sample(
 
     Each row inverts its CDF at its own uniform number, so its draw does not depend on the other rows.
     """
-    temperature = logits.new_tensor(temperatures)[:, None]
-    greedy = temperature == 0
-    logprobs = torch.log_softmax(logits / temperature.masked_fill(greedy, 1), dim=-1)
+    temperature = torch.tensor(temperatures, dtype=logits.dtype)[:, None]
+    greedy = temperature == 0  # It stays on the host, where testing it does not wait for the device.
+    divisor = temperature.masked_fill(greedy, 1).to(logits.device, non_blocking=True)
+    logprobs = torch.log_softmax(logits / divisor, dim=-1)
     if greedy.all():
         tokens = logprobs.argmax(-1, keepdim=True)
     else:
@@ -39,16 +42,17 @@ def sample(
         chunks = torch.nn.functional.pad(logprobs.exp(), (0, -logits.shape[1] % _CHUNK)).unflatten(
             1, (-1, _CHUNK)
         )
-        points = torch.tensor(uniforms, dtype=torch.float64, device=logits.device)[:, None]
+        points = torch.tensor(uniforms, dtype=torch.float64).to(logits.device, non_blocking=True)[:, None]
         chunk, points = _inverse_cdf(chunks.sum(-1), points)
         offset, _ = _inverse_cdf(chunks.take_along_dim(chunk[:, :, None], dim=1)[:, 0], points)
         tokens = (chunk * _CHUNK + offset).clamp_(max=logits.shape[1] - 1)
         if greedy.any():
-            tokens = torch.where(greedy, logprobs.argmax(-1, keepdim=True), tokens)
-    chosen = logprobs.gather(1, tokens)
-    if not chosen.isfinite().all():
+            is_greedy = greedy.to(logits.device, non_blocking=True)
+            tokens = torch.where(is_greedy, logprobs.argmax(-1, keepdim=True), tokens)
+    ids, chosen = torch.cat([tokens.double(), logprobs.gather(1, tokens).double()], dim=1).cpu().T.tolist()
+    if not all(map(math.isfinite, chosen)):
         raise RunError("The model's logits are not finite: its weights are damaged. Try a lower learner.lr.")
-    return tokens.flatten().tolist(), chosen.flatten().tolist()
+    return list(map(int, ids)), chosen
 
 
 def _inverse_cdf(

@@ -1,7 +1,7 @@
 """Runs transformers' own model code on a flat batch of tokens, with keys and values kept in slots."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from raypipe.engines.admission import Reservations, SharedReservations
 from raypipe.engines.backend import Backend, ServedModel, Step, Stream
 from raypipe.engines.prefix_cache import PrefixCache
 from raypipe.models.architectures import (
@@ -22,6 +23,9 @@ from raypipe.models.architectures import (
 )
 
 _MAX_SCORES = 2**26  # The most attention scores at once, where a soft cap or sinks rule out the fused kernel.
+_MAX_GATHERED = (
+    2**18
+)  # The most slots that one attention call copies. A shared one is copied for each reader.
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,14 @@ class SlotModel(Backend):
         self._hidden = torch.empty(capacity, weight.shape[1], dtype=weight.dtype, device=weight.device)
         self.clear()
 
+    def reservations(self, batch_tokens: int) -> Reservations:
+        return SharedReservations(self.capacity)
+
+    def allocate(self) -> int:
+        """Take all of the cache's memory now, and return a slot's bytes. The cache must be empty."""
+        self.compute([Span([0], [0])])  # Only a pass shows which layers keep keys, and how large they are.
+        return sum(each[0].nbytes for each in (self._hidden, *self._kv_cache))
+
     def advance(self, streams: Sequence[Stream], batch_tokens: int) -> Step:
         budget, spans = batch_tokens, []
         for stream in streams:
@@ -69,8 +81,8 @@ class SlotModel(Backend):
     def release(self, stream: Stream) -> None:
         self._prefixes.release(self._slots.pop(stream, []))
 
-    def clear(self, needed: int | None = None) -> None:
-        self._prefixes = PrefixCache(needed or self._capacity)
+    def clear(self) -> None:
+        self._prefixes = PrefixCache(self.capacity)
         self._slots: dict[Stream, list[int]] = defaultdict(list)
 
     @torch.inference_mode()
@@ -93,14 +105,15 @@ class SlotModel(Backend):
             input_ids=torch.tensor([tokens], device=device),
             position_ids=torch.tensor([positions], device=device),
             use_cache=False,
-            slot_plan=_Plan(self._kv_cache, self._capacity, new_slots, blocks, self._windows),
+            slot_plan=_Plan(self._kv_cache, self.capacity, new_slots, blocks, self._windows),
         )
         self._hidden[new_slots] = output.last_hidden_state[0]
 
     @torch.no_grad()
     def logits_after(self, slots: list[int]) -> Annotated[Tensor, "batch vocab"]:
         """Return the next-token logits, in fp32, for the token in each slot."""
-        return self._transform.apply_(self._head(self._hidden[slots]).float())
+        rows = torch.tensor(slots).to(self._hidden.device, non_blocking=True)
+        return self._transform.apply_(self._head(self._hidden[rows]).float())
 
     def score(self, ids: list[int]) -> list[float]:
         """Return the log-probability of each token but the first. This overwrites the cache's first slots."""
@@ -211,7 +224,19 @@ def _blocks(spans: list[Span], device: torch.device, is_fused: bool) -> list[_Bl
     for span in spans:
         by_length[len(span.tokens).bit_length()].append((start, span))
         start += len(span.tokens)
-    return [_Block(members, device, is_fused) for members in by_length.values()]
+    return [_Block(part, device, is_fused) for members in by_length.values() for part in _bounded(members)]
+
+
+def _bounded(members: list[tuple[int, Span]]) -> Iterator[list[tuple[int, Span]]]:
+    """Split spans that would gather too many slots into parts whose contexts are of similar length."""
+    if len(members) * max(len(span.slots) for _, span in members) <= _MAX_GATHERED:
+        yield members
+        return
+    members = sorted(members, key=lambda member: len(member[1].slots), reverse=True)
+    while members:
+        count = max(1, _MAX_GATHERED // len(members[0][1].slots))
+        yield members[:count]
+        members = members[count:]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import asyncio
 import random
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
 from typing import TYPE_CHECKING
 
 from transformers import PreTrainedModel
@@ -26,7 +25,7 @@ class _Sequence(Stream):
     def __init__(self, request: Request) -> None:
         super().__init__(request.prompt_ids)
         self.request = request
-        self.max_length = len(self.tokens) + request.max_tokens
+        self.prompt = tuple(request.prompt_ids)
         self.random = random.Random(request.seed)
         self.completion = Completion()
         self.result: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
@@ -53,7 +52,9 @@ class TorchEngine:
         self.computed_tokens = 0
         self._tokenizer = tokenizer
         self._config = config
-        self._backend = start_backend(model, config.cache_tokens)
+        self._backend = start_backend(model, config.cache_tokens, None if is_exact else config.gpu_memory)
+        self.cache_tokens = self._backend.capacity
+        self._reserved = self._backend.reservations(config.batch_tokens)
         self._waiting: deque[_Sequence] = deque()
         self._running: list[_Sequence] = []
         self._step_lock = asyncio.Lock()
@@ -63,9 +64,9 @@ class TorchEngine:
         self._check = UpdateCheck()
 
     async def generate(self, request: Request) -> Completion:
+        if (length := len(request.prompt_ids) + request.max_tokens) > self.cache_tokens:
+            raise ValueError(f"A request of {length} tokens exceeds generator.cache_tokens.")
         sequence = _Sequence(request)
-        if sequence.max_length > self._config.cache_tokens:
-            raise ValueError(f"A request of {sequence.max_length} tokens exceeds generator.cache_tokens.")
         self._waiting.append(sequence)
         if self._loop is None or self._loop.done():
             self._loop = asyncio.create_task(self._serve())
@@ -103,16 +104,12 @@ class TorchEngine:
     def _admit(self) -> None:
         """Move waiting requests into the running batch, in order, while the cache has room."""
         self._waiting = deque(sequence for sequence in self._waiting if not sequence.result.cancelled())
-        if self._is_exact:
-            if self._waiting and not self._running:
-                self._running.append(self._waiting.popleft())
-                self._backend.clear(self._running[0].max_length)
-            return
-        if self._waiting:  # Room is reserved up front, so a running sequence never has to be preempted.
-            lengths = (sequence.max_length for sequence in chain(self._running, self._waiting))
-            count = max(1, self._backend.count_fitting(lengths, self._config.batch_tokens))
-            while len(self._running) < count:
-                self._running.append(self._waiting.popleft())
+        if self._is_exact and not self._running:
+            self._backend.clear()
+        while self._waiting and not (self._is_exact and self._running):
+            if not self._reserved.add(self._waiting[0].prompt, self._waiting[0].request.max_tokens):
+                return
+            self._running.append(self._waiting.popleft())
 
     def _step(self) -> None:
         """Compute some of the uncached tokens, then sample for each fully cached sequence."""
@@ -135,6 +132,7 @@ class TorchEngine:
                 sequence.result.set_result(sequence.completion)
             if sequence.result.done():  # Finished, or cancelled by its caller.
                 self._backend.release(sequence)
+                self._reserved.remove(sequence.prompt, sequence.request.max_tokens)
         self._running = [sequence for sequence in self._running if not sequence.result.done()]
 
     def _fail(self, error: Exception) -> None:
@@ -142,4 +140,5 @@ class TorchEngine:
             if not sequence.result.done():
                 sequence.result.set_exception(error)
         self._running, self._waiting = [], deque()
+        self._reserved = self._backend.reservations(self._config.batch_tokens)
         self._backend.clear()  # The failed pass may have left the cache half written.

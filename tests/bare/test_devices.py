@@ -30,7 +30,10 @@ LOSS = SimpleNamespace(
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_A_GPU)])
 def test_the_torch_engine_matches_a_plain_forward_pass_after_a_fork_and_a_swap(device):
-    config, tokenizer = SimpleNamespace(cache_tokens=512, batch_tokens=16), SimpleNamespace(eos_ids=())
+    config, tokenizer = (
+        SimpleNamespace(cache_tokens=512, batch_tokens=16, gpu_memory=None),
+        SimpleNamespace(eos_ids=()),
+    )
     engine, prompt = TorchEngine(tiny_model().to(device), tokenizer, config), list(range(10, 40))
 
     async def buckets(model):
@@ -53,13 +56,23 @@ def test_the_torch_engine_matches_a_plain_forward_pass_after_a_fork_and_a_swap(d
     asyncio.run(scenario())
 
 
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_A_GPU)])
+def test_the_torch_engines_cache_fills_most_of_its_share_of_a_gpu(device):
+    free, total = torch.cuda.mem_get_info()
+    share = 1 - 0.9 * free / total  # what is in use, and a tenth of the rest
+    config = SimpleNamespace(cache_tokens=512, batch_tokens=16, gpu_memory=share)
+    engine = TorchEngine(tiny_model().to(device), SimpleNamespace(eos_ids=()), config)
+    assert engine.cache_tokens > 512
+    assert 0.89 * free < torch.cuda.mem_get_info()[0] < 0.95 * free
+
+
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize(
     ("device", "attention"),
     [("cpu", "sdpa"), *(pytest.param("cuda", kind, marks=ON_A_GPU) for kind in ("sdpa", "flex"))],
 )
 def test_the_packed_gradient_is_the_plain_one(device, attention, recompute):
-    packed, plain = (tiny_model("qwen2", head_dim=16) for _ in range(2))
+    packed, plain = (tiny_model("qwen2", head_dim=16, num_attention_heads=6) for _ in range(2))
     scorer = Scorer(packed.to(device), device, attention, recompute)
     for seed in range(3):  # Three lengths, so that a compiled kernel meets a new shape.
         pack = bushy_pack(random.Random(seed))

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from raypipe.config.roles import GeneratorConfig
+from raypipe.engines import backend_choice, slot_model
 from raypipe.engines.backend_choice import start_backend
-from raypipe.engines.sampling import sample
+from raypipe.engines.sampling import restrict, sample
 from raypipe.engines.slot_model import SlotModel
 from raypipe.engines.torch_engine import TorchEngine
 from raypipe.learning.packing import Path, pack_paths
@@ -52,9 +53,8 @@ def test_logprobs_match_a_plain_forward_pass_also_after_a_fork(tokenizer, archit
 
 
 def test_no_token_is_computed_twice_across_siblings_turns_and_branches(tokenizer):
-    model, fed = tiny_model(), []
-    engine = engine_of(tokenizer, model, batch_tokens=16)
-    model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
+    model = tiny_model()
+    engine, fed = engine_of(tokenizer, model, batch_tokens=16), passes_of(model)
     siblings = [request(seed=seed) for seed in range(6)]
     first = run_all(engine, siblings)
     later = [
@@ -76,6 +76,55 @@ def test_a_small_cache_evicts_and_queues_but_stays_right(tokenizer):
         requests, run_all(engine_of(tokenizer, cache_tokens=80), requests), strict=True
     ):
         assert_matches(plain, asked, completion)
+
+
+def passes_of(model):
+    """Return a list that grows by the number of tokens of each of the model's forward passes."""
+    fed = []
+    model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
+    return fed
+
+
+def test_siblings_decode_together_in_a_cache_that_holds_their_prompt_only_once(tokenizer):
+    model = reciting([PROMPT[-1], 5, 5])
+    engine, fed = engine_of(tokenizer, model, cache_tokens=len(PROMPT) + 6 * 8), passes_of(model)
+    run_all(engine, [request(tokens=8, seed=seed) for seed in range(6)])
+    assert len(fed) == 8
+
+
+def test_attention_in_several_calls_gives_the_plain_logprobs(tokenizer, monkeypatch):
+    monkeypatch.setattr(slot_model, "_MAX_GATHERED", 25)
+    requests, plain = [request(PROMPT[:length], seed=length) for length in (2, 30, 3, 9, 1, 20)], tiny_model()
+    for asked, completion in zip(requests, run_all(engine_of(tokenizer), requests), strict=True):
+        assert_matches(plain, asked, completion)
+
+
+@pytest.mark.parametrize(
+    ("free", "share", "spare"), [(900, 0.75, 650), (300, 0.75, 50), (200, 0.75, 0), (900, 1.0, 900)]
+)
+def test_what_a_gpu_already_holds_counts_towards_the_engines_share(monkeypatch, free, share, spare):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, 1000))
+    assert backend_choice.spare_bytes(torch.device("cuda"), share) == spare
+    assert backend_choice.spare_bytes(torch.device("cpu"), share) == 0
+
+
+@pytest.mark.parametrize(
+    ("spare", "gpu_memory", "slots"), [(48_000, 0.9, 100), (480, 0.9, 32), (48_000, None, 32)]
+)
+def test_the_cache_grows_into_spare_memory_if_gpu_memory_is_set(
+    tokenizer, monkeypatch, spare, gpu_memory, slots
+):
+    """A slot is 384 bytes: 2 layers of 2 keys and 2 values of 8 floats, and a hidden state of 32."""
+    monkeypatch.setattr(backend_choice, "spare_bytes", lambda device, share: spare)
+    engine = engine_of(tokenizer, cache_tokens=32, gpu_memory=gpu_memory)
+    assert engine.cache_tokens == slots
+    filling = request([7] * (slots - 8))
+    assert_matches(tiny_model(), filling, *run_all(engine, [filling]))
+
+
+def test_each_row_is_restricted_to_its_own_tokens():
+    logits, inf = torch.arange(9.0).view(3, 3), torch.inf
+    assert restrict(logits, [(2, 0), (), (1,)]).tolist() == [[0, -inf, 2], [3, 4, 5], [-inf, 7, -inf]]
 
 
 def test_a_request_larger_than_the_cache_is_refused(tokenizer):
