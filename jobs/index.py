@@ -85,7 +85,9 @@ def recall(
         print_result(result, "\n".join([f"{result['n']} questions", *lines]), as_json)
 
 
-def open_built(folder: str, overrides: list[str] | None) -> tuple["Index", "IndexConfig"]:
+def open_built(
+    folder: str, overrides: list[str] | None, preload: bool = False
+) -> tuple["Index", "IndexConfig"]:
     """Open a built index, and return it with its settings, to which the overrides are applied."""
     from raypipe.services.retrieval.index import open_index
     from raypipe.services.retrieval.manifest import settings_of
@@ -93,7 +95,7 @@ def open_built(folder: str, overrides: list[str] | None) -> tuple["Index", "Inde
     from raypipe.util.storage import expand, home
 
     config = _config(settings_of(expand(folder)), overrides)
-    index = open_index(None, config.model_copy(update={"index": folder}), home())
+    index = open_index(None, config.model_copy(update={"index": folder}), home(), preload)
     for warning in built_warnings(expand(folder), None, config):
         say(f"Warning: {warning}")
     return index, config

@@ -31,7 +31,7 @@ def retriever(
         from raypipe.util.http_server import address_of, listen, serve_forever
 
         key, listener = read_key(None, RETRIEVER_KEY, "retriever"), listen(host, port)
-        index, config = open_built(folder, overrides)
+        index, config = open_built(folder, overrides, preload=True)
         warning = "" if key else ", with no token"
         say(f"Serving {len(index.passages):,} passages at {address_of(listener)}{warning}")
         serve_forever(retriever_api(index.search_soon, config.top_k, key), listener)

@@ -13,6 +13,7 @@ from raypipe.services.retrieval.building import PASSAGES, build_index
 from raypipe.services.retrieval.manifest import built_folder, check_built, describe, name_of
 from raypipe.services.retrieval.passages import Passages
 from raypipe.services.retrieval.queries import check_query
+from raypipe.services.retrieval.read_ahead import read_ahead
 from raypipe.util.batching import Batcher
 from raypipe.util.errors import InputError
 
@@ -55,18 +56,23 @@ def index_name(corpus: str | None, config: IndexConfig) -> str:
     return name_of(check_built(corpus, config, folder) if folder else describe(corpus, config))
 
 
-def open_index(corpus: str | None, config: IndexConfig, store: Path) -> Index:
-    """Open the index that `config` names, or else the one in `store`, which is built if it is missing."""
+def open_index(corpus: str | None, config: IndexConfig, store: Path, preload: bool = False) -> Index:
+    """Open the index that `config` names, or else the one in `store`, which is built if it is missing.
+
+    Pass `preload=True` for many searches: an index on network storage is then read into memory first.
+    """
     ranker = make_ranker(config)
     if folder := built_folder(config):
         check_built(corpus, config, folder)
-        return Index(folder, ranker)
-    assert corpus
-    wanted = describe(corpus, config)
-    folder = store / name_of(wanted)
-    store.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
-        build_index(corpus, config, wanted, folder, ranker)
+    else:
+        assert corpus
+        wanted = describe(corpus, config)
+        folder = store / name_of(wanted)
+        store.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            build_index(corpus, config, wanted, folder, ranker)
+    if preload:  # The passages come last, since a search reads only a few of them.
+        read_ahead(sorted(filter(Path.is_file, folder.iterdir()), key=lambda file: file.name == PASSAGES))
     return Index(folder, ranker)
 
 

@@ -72,7 +72,7 @@ class IndexService(SearchService):
 
     def start(self) -> Call:
         with self._corpus_file() as corpus:
-            index = open_index(corpus, self._config, home() / "indexes")
+            index = open_index(corpus, self._config, home() / "indexes", preload=True)
         return partial(index.search_soon, k=self._config.top_k)
 
     def identity(self) -> dict[str, str]:
