@@ -1,14 +1,14 @@
 # A cluster on AWS, for `ray up cluster.yaml` from this folder. See docs/cluster.md.
 # It passes Ray's schema, and has never been launched. Fill in the three values that start with REPLACE_.
 cluster_name: raypipe
-max_workers: 8
+max_workers: 12
 idle_timeout_minutes: 10  # A node takes minutes to install, so it is not given up at once.
 auth_mode: token  # `ray up` copies ~/.ray/auth_token to every node, and makes it if it is missing.
 
 provider:
   type: aws
   region: us-east-1
-  # One zone, since weights would be charged for crossing. It must offer the four instance types below.
+  # One zone, since weights would be charged for crossing. It must offer the five instance types below.
   availability_zone: REPLACE_ZONE
   cache_stopped_nodes: false
   security_group:
@@ -20,7 +20,7 @@ auth:
   ssh_user: ubuntu
 
 # A job that finds raypipe_roles puts each generator, learner worker and retriever replica on a node that
-# offers its resource, and everything else on the head.
+# offers its resource, and under `tools.spread` each tool that computes. Everything else stays on the head.
 head_node_type: head
 available_node_types:
   head:
@@ -45,7 +45,9 @@ available_node_types:
     max_workers: 4
     resources: {CPU: 48, GPU: 4, raypipe_generator: 4}
     node_config:
-      InstanceType: g6e.12xlarge  # 4 L40Ss of 48 GB
+      # 4 L40Ss of 48 GB and 384 GiB. /dev/shm is half of that memory, and Ray's object store at most 30%.
+      # That leaves room for the two copies of the weights that vLLM stages there, 30 GB each at 14B.
+      InstanceType: g6e.12xlarge
       InstanceMarketOptions: {MarketType: spot}
       ImageId: *image
       BlockDeviceMappings: *disk
@@ -56,6 +58,14 @@ available_node_types:
     node_config:
       # 4 A10Gs of 24 GB and 192 GiB. The index of wiki-18 is 32 GB in fp16, and 65 GB while it loads.
       InstanceType: g5.12xlarge
+      ImageId: *image
+      BlockDeviceMappings: *disk
+  tool:
+    min_workers: 0
+    max_workers: 4
+    resources: {CPU: 32, raypipe_tool: 32}
+    node_config:
+      InstanceType: m7a.8xlarge  # 32 whole cores, with 4 GiB for each
       ImageId: *image
       BlockDeviceMappings: *disk
 
@@ -72,9 +82,11 @@ setup_commands:
     g++ make nfs-common python3-dev python3-venv
   - >-
     grep -q /mnt/shared /etc/fstab ||
-    echo 'REPLACE_EFS_DNS_NAME:/ /mnt/shared nfs4 nfsvers=4.1,rsize=1048576,wsize=1048576,hard,noresvport,_netdev 0 0'
+    echo 'REPLACE_EFS_DNS_NAME:/ /mnt/shared nfs4 nfsvers=4.1,rsize=1048576,wsize=1048576,hard,timeo=600,retrans=2,noresvport,_netdev 0 0'
     | sudo tee -a /etc/fstab
   - sudo mkdir -p /mnt/shared && { mountpoint -q /mnt/shared || sudo mount /mnt/shared; }
+  # Linux reads only 128 KB ahead on NFS, which is less than one request.
+  - echo 15360 | sudo tee /sys/class/bdi/$(mountpoint -d /mnt/shared)/read_ahead_kb
   - sudo chown ubuntu /mnt/shared
   # Install in a copy: the autoscaler reads every file under file_mounts, and would read .venv too.
   - rsync -a --delete --exclude /.venv ~/checkout/ ~/raypipe/

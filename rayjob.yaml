@@ -35,7 +35,9 @@ spec:
           volumes: &volumes
             - name: shared
               persistentVolumeClaim: {claimName: raypipe-shared}
-            - name: shm  # for the object store and NCCL; what is used counts against the pod's memory
+            # For the object store, NCCL, and the two copies of the weights that vLLM stages on a generator.
+            # What is used counts against the pod's memory.
+            - name: shm
               emptyDir: {medium: Memory, sizeLimit: 256Gi}
           containers:
             - name: ray
@@ -112,3 +114,21 @@ spec:
                 volumeMounts: *mounts
                 resources:
                   limits: {cpu: "40", memory: 160Gi, nvidia.com/gpu: "4"}
+      - groupName: tool  # for tools.spread
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 4
+        rayStartParams:
+          resources: '"{\"raypipe_tool\": 32}"'
+        template:
+          spec:
+            restartPolicy: Never
+            nodeSelector: {raypipe/role: tool}  # on demand, no GPU, and more than 32 cores
+            volumes: *volumes
+            containers:
+              - name: ray
+                image: *image
+                env: [*home, *models, *token]
+                volumeMounts: *mounts
+                resources:
+                  limits: {cpu: "32", memory: 100Gi}

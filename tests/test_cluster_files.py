@@ -12,13 +12,14 @@ import kubernetes_validate
 import pytest
 import ray.autoscaler
 import yaml
+from ray._private.ray_constants import DEFAULT_OBJECT_STORE_MEMORY_PROPORTION
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.autoscaler._private.util import merge_setup_commands, validate_config
 
 from raypipe.config.loading import load_recipe
 
 ROOT = Path(__file__).parent.parent
-ROLES = ("learner", "generator", "retriever")
+ROLES = ("learner", "generator", "retriever", "tool")
 SHARED_ENV = {"RAYPIPE_HOME": "/mnt/shared/raypipe", "HF_HOME": "/mnt/shared/huggingface"}
 METRICS = {
     "queue_groups": {"state"},
@@ -143,7 +144,7 @@ def test_setting_up_twice_gives_the_head_its_environment(cluster, tmp_path):
 
 def test_workers_scale_from_zero_and_only_generators_are_spot(cluster):
     nodes = cluster["available_node_types"]
-    assert [nodes[role]["min_workers"] for role in ROLES] == [0, 0, 0]
+    assert {nodes[role]["min_workers"] for role in ROLES} == {0}
     assert sum(nodes[role]["max_workers"] for role in ROLES) <= cluster["max_workers"]
     assert [name for name in nodes if "InstanceMarketOptions" in nodes[name]["node_config"]] == ["generator"]
     offered = {name: [key for key in nodes[name]["resources"] if "raypipe" in key] for name in nodes}
@@ -157,6 +158,14 @@ def test_the_head_holds_four_versions_of_a_14b_model(cluster, job):
     assert f"--object-store-memory={size} " in " ".join(cluster["head_start_ray_commands"])
     (shm,) = [volume["emptyDir"] for volume in head["template"]["spec"]["volumes"] if volume["name"] == "shm"]
     assert int(shm["sizeLimit"].removesuffix("Gi")) * 2**30 > size
+
+
+def test_a_generator_pod_stages_two_copies_of_a_14b_model_beside_the_object_store(job):
+    (pod,) = [group["template"]["spec"] for group in groups(job) if group.get("groupName") == "generator"]
+    (shm,) = [volume["emptyDir"] for volume in pod["volumes"] if volume["name"] == "shm"]
+    memory = int(pod["containers"][0]["resources"]["limits"]["memory"].removesuffix("Gi")) * 2**30
+    needed = DEFAULT_OBJECT_STORE_MEMORY_PROPORTION * memory + 2 * 2 * 14.8e9
+    assert needed < min(int(shm["sizeLimit"].removesuffix("Gi")) * 2**30, memory)
 
 
 def test_the_rayjob_is_valid(job):

@@ -47,10 +47,20 @@ async def watch(role: str, actor: ActorHandle[Any], silence_s: float) -> NoRetur
 
 
 async def keep_alive(
-    role: str, actor: ActorHandle[Any], silence_s: float, timeout_s: float, note: Callable[[str], None]
+    role: str,
+    actor: ActorHandle[Any],
+    silence_s: float,
+    timeout_s: float,
+    note: Callable[[str], None],
+    until_placed: Callable[[], Awaitable[None]] | None = None,
 ) -> NoReturn:
-    """Watch a restartable actor, and restart it if it freezes. Ray restarts it only if it dies."""
+    """Watch a restartable actor, and restart it if it freezes. Ray restarts it only if it dies.
+
+    For an actor that needs a node, `until_placed` is awaited at each start.
+    """
     while True:
+        if until_placed:
+            await until_placed()
         await within(timeout_s, f"{role} to start", until_up(actor))
         try:
             await watch(role, actor, silence_s)

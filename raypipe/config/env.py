@@ -14,7 +14,7 @@ class EnvConfig(Section):
 
     task: ClassVar[str]  # its Task, as `module:class`
     rewards: ClassVar[tuple[str, ...]] = ("answer", "correctness", "plugin")  # the default comes first
-    uses: ClassVar[tuple[str, ...]] = ()  # `retriever`, and the optional settings in `Recipe` that it accepts
+    uses: ClassVar[tuple[str, ...]] = ()  # `retriever`, `sandbox`, and the optional settings that it accepts
 
     kind: str
     max_action_tokens: PositiveInt = 500  # the most that the model writes in one turn
@@ -54,7 +54,7 @@ class SearchEnvConfig(EnvConfig):
 class CodeEnvConfig(EnvConfig):
     task = "raypipe.tasks.code.task:CodeTask"
     rewards = ("tests", "learned", "plugin")
-    uses = ("data.functions", "expansion.kind=thompson", "warm_start")
+    uses = ("sandbox", "data.functions", "expansion.kind=thompson", "warm_start")
 
     kind: Literal["code"] = "code"  # the agent writes or repairs a program; see docs/code.md
     instructions: str | None = None  # text to put before the problem

@@ -260,6 +260,13 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
+    def _spread_sandbox_has_a_size(self) -> Self:
+        runs_programs = "sandbox" in self.env.uses or any(tool.kind == "python" for tool in self.env_tools)
+        if self.tools.spread and runs_programs and self.sandbox.cpus and not self.sandbox.concurrency:
+            raise ValueError("tools.spread needs sandbox.concurrency: each tool asks for that many CPUs")
+        return self
+
+    @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         if self.generator.cache_tokens < self.env.max_context_tokens:
             raise ValueError("generator.cache_tokens must be at least env.max_context_tokens")

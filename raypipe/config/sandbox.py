@@ -32,6 +32,11 @@ class SandboxConfig(Section):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return self.concurrency or (32 if self.kind == "fusion" else cores)
 
+    @property
+    def cpus(self) -> int:
+        """Return the cores that each tool's programs use on its own node."""
+        return 0 if self.kind == "fusion" else self.slots
+
     @model_validator(mode="after")
     def _has_its_address(self) -> Self:
         if (self.kind == "fusion") != (self.url is not None):

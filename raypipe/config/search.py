@@ -82,6 +82,8 @@ RetrieverConfig = IndexConfig | RemoteConfig | WebConfig | PluginConfig
 
 class ToolsConfig(Section):
     workers: PositiveInt = 1  # how many there are
+    # whether those that compute are spread over a cluster's nodes; see docs/tools.md#tools-on-other-nodes
+    spread: bool = False
     timeout_s: PositiveFloat = 60  # for one try of a search or a tool; the sandbox has its own time limit
     attempts: PositiveInt = 3  # tries of a search, a pure tool or a failing sandbox, before an outage
 

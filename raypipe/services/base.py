@@ -40,6 +40,10 @@ class Service(ABC):
     def check(self) -> str:
         """Say what is in order, for `plan` and `train`. Raise InputError if it could not start."""
 
+    def check_node(self) -> None:
+        """Raise InputError if this node, which need not be the driver's, lacks something that it needs."""
+        self.check()
+
     def warnings(self) -> list[str]:
         """Return what `plan`, `train` and `eval` should warn of. `check` has passed."""
         return []
@@ -58,6 +62,10 @@ class Service(ABC):
     def resources(self) -> Resources | None:
         """Return what it needs on Ray Serve, or None if each tool actor starts its own copy."""
         return None
+
+    def cpus(self) -> int:
+        """Return the cores that it uses in one tool actor. With none, the actor stays beside the driver."""
+        return 0
 
     def memory(self) -> Memory:
         """Estimate the memory of one replica, or what it adds to one tool actor."""

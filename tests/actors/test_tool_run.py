@@ -11,7 +11,6 @@ import pytest
 from ray.exceptions import ActorDiedError
 
 from actors.driver.run import run_recipe
-from actors.runtime import health
 from actors.workers.tools import call_through
 from raypipe.config.loading import make_recipe
 from raypipe.data.records import to_json_lines
@@ -105,9 +104,38 @@ def test_after_a_crash_only_a_pure_call_is_made_again(name, tries, monkeypatch):
         made.append(arguments)
         raise ActorDiedError
 
-    monkeypatch.setattr(health, "until_up", lambda actor: asyncio.sleep(0))
+    monkeypatch.setattr("actors.workers.tools.until_up", lambda actor: asyncio.sleep(0))
     service = tool_services(recipe_with(FUNCTIONS | {"pure": ["look"]}))["tools"]
     call = call_through([SimpleNamespace(call=SimpleNamespace(remote=crash))], service, 60)
     with pytest.raises(Crashed):
         asyncio.run(call(0, name, json.dumps({})))
     assert len(made) == tries
+
+
+def test_calls_avoid_the_tools_of_a_lost_node_until_they_are_back():
+    class Tool:
+        def __init__(self, name, node):
+            self.call = SimpleNamespace(remote=self._call)
+            self.__ray_ready__ = SimpleNamespace(options=lambda **_: SimpleNamespace(remote=node.wait))
+            self._name, self._node = name, node
+
+        async def _call(self, *_):
+            if not self._node.is_set():
+                raise ActorDiedError
+            return self._name
+
+    async def scenario():
+        lost, kept = asyncio.Event(), asyncio.Event()
+        kept.set()
+        service = tool_services(recipe_with(FUNCTIONS | {"pure": ["look"]}))["tools"]
+        call = call_through([Tool("a", lost), Tool("b", lost), Tool("c", kept)], service, 60)
+
+        async def answerers(name):
+            return {await call(0, name, str(n)) for n in range(30)}
+
+        assert await answerers("look") == await answerers("buy") == {"c"}
+        lost.set()
+        await asyncio.sleep(0)
+        assert await answerers("look") == await answerers("buy") == {"a", "b", "c"}
+
+    asyncio.run(scenario())

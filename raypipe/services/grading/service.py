@@ -25,7 +25,8 @@ class GradingService(Service):
     async def close(self) -> None:
         await self._sandbox.close()
 
+    def cpus(self) -> int:
+        return self._config.cpus
+
     def memory(self) -> Memory:
-        return Memory(
-            0 if self._config.kind == "fusion" else self._config.slots * (self._config.memory_mb << 20)
-        )
+        return Memory(self._config.cpus * (self._config.memory_mb << 20))

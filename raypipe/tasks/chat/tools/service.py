@@ -50,6 +50,15 @@ class ToolService(Service):
             f"; sandbox: {self._sandbox.check()}" if self._sandbox else ""
         )
 
+    def check_node(self) -> None:
+        """Open each entry again, since `check` trusts the schemas that the driver has listed."""
+        try:
+            for entry in self._entries:
+                asyncio.run(retrying(self._recipe.tools.attempts, Outage)(_list, entry, self._recipe))
+        except Outage as error:
+            raise InputError(f"Check env.tools: {error}.") from None
+        self.check()
+
     def start(self) -> Call:
         self._sets = {
             index: _open(entry, self._recipe)
@@ -73,6 +82,14 @@ class ToolService(Service):
         """Return a hash of the MCP servers' schemas. Like a plug-in's code, they may change on a resume."""
         schemas = [each._schemas for each in self._entries if isinstance(each, McpConfig)]
         return {"mcp_plugin": fingerprints.of_value(schemas)} if schemas else {}
+
+    def cpus(self) -> int:
+        """Return the sandbox's cores, and one for any functions and MCP servers that run beside it."""
+        runs_users_code = any(
+            isinstance(each, FunctionsConfig) or (isinstance(each, McpConfig) and each.command)
+            for each in self._entries
+        )
+        return runs_users_code + (self._sandbox.cpus() if self._sandbox else 0)
 
     def memory(self) -> Memory:
         return self._sandbox.memory() if self._sandbox else Memory(0)
