@@ -31,9 +31,14 @@ class Head(nn.Module):
         """Return each label's log-probability and the entropy of the distribution that predicts it.
 
         `labels[i]` is predicted from `states[rows[i]]`. `size` is the number of states in a chunk.
+        `rows` is on the host, so that finding each chunk's labels never waits for a GPU.
         """
+        chunk_of = rows // size
+        counts = chunk_of.bincount(minlength=-(-len(states) // size)).tolist()
+        by_chunk = chunk_of.argsort(stable=True).to(states.device, non_blocking=True).split(counts)
+        rows = rows.to(states.device, non_blocking=True)
         return _ChunkedLogprobs.apply(
-            states, self.weight, self.bias, rows, labels, temperature, size, self._transform
+            states, self.weight, self.bias, rows, labels, by_chunk, temperature, size, self._transform
         )
 
 
@@ -61,21 +66,21 @@ class _ChunkedLogprobs(torch.autograd.Function):
         bias: Annotated[Tensor, "vocab"] | None,
         rows: Annotated[Tensor, "written"],
         labels: Annotated[Tensor, "written"],
+        by_chunk: tuple[Annotated[Tensor, "in_chunk"], ...],  # indices into `rows` and `labels`
         temperature: float,
         chunk_size: int,
         transform: LogitTransform,
     ) -> tuple[Annotated[Tensor, "written"], Annotated[Tensor, "written"]]:
         label_logprobs = torch.zeros(len(rows), device=rows.device)
         entropies = torch.zeros(len(states), device=rows.device)
-        for start in range(0, len(states), chunk_size):
+        for start, in_chunk in zip(range(0, len(states), chunk_size), by_chunk, strict=True):
             chunk = slice(start, start + chunk_size)
             logprobs = _logits(states[chunk], weight, bias, temperature, transform).log_softmax(-1)
-            (in_chunk,) = torch.where(rows // chunk_size == start // chunk_size)
             label_logprobs[in_chunk] = logprobs[rows[in_chunk] - start, labels[in_chunk]]
             entropies[chunk] = -logprobs.exp().mul_(logprobs).sum(-1)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(states, weight, bias, rows, labels, entropies)
-        ctx.settings = temperature, chunk_size, transform
+        ctx.settings = by_chunk, temperature, chunk_size, transform
         return label_logprobs, entropies[rows]
 
     @staticmethod
@@ -85,7 +90,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         grad_entropy: Annotated[Tensor, "written"] | None,
     ) -> tuple[Tensor | None, ...]:
         states, weight, bias, rows, labels, entropies = ctx.saved_tensors
-        temperature, chunk_size, transform = ctx.settings
+        by_chunk, temperature, chunk_size, transform = ctx.settings
         grad_logprob = entropies.new_zeros(len(rows)) if grad_logprob is None else grad_logprob / temperature
         softmax_coef = torch.zeros_like(entropies).index_add_(0, rows, -grad_logprob)
         if grad_entropy is not None:
@@ -94,7 +99,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         grad_states = torch.empty_like(states)
         grad_weight = torch.zeros_like(weight) if trains_weight else None
         grad_bias = torch.zeros_like(bias) if trains_bias else None
-        for start in range(0, len(states), chunk_size):
+        for start, in_chunk in zip(range(0, len(states), chunk_size), by_chunk, strict=True):
             chunk = slice(start, start + chunk_size)
             logits = _logits(states[chunk], weight, bias, temperature, transform)
             # d log p(label) / d logits = one_hot(label) - p, and d entropy / d logits = -p (log p + entropy).
@@ -107,7 +112,6 @@ class _ChunkedLogprobs(torch.autograd.Function):
                     .add_(coef)
                 )
             grad_logits = logits.softmax(-1).mul_(coef)
-            (in_chunk,) = torch.where(rows // chunk_size == start // chunk_size)
             grad_logits.index_put_(
                 (rows[in_chunk] - start, labels[in_chunk]), grad_logprob[in_chunk], accumulate=True
             )
@@ -121,7 +125,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 grad_weight.addmm_(grad_logits.T, states[chunk])
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0)
-        return grad_states, grad_weight, grad_bias, None, None, None, None, None
+        return grad_states, grad_weight, grad_bias, None, None, None, None, None, None
 
 
 def _logits(

@@ -10,11 +10,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from raypipe.learning import tree_attention
+from raypipe.learning import flex_attention, tree_attention
 from raypipe.learning.head import Head, whole_logprobs
 from raypipe.learning.packing import Pack
 from raypipe.learning.shortcuts import Shortcuts, exact_shortcuts, possible_shortcuts
-from raypipe.learning.tree_masks import BLOCK, block_mask, dense_mask
+from raypipe.learning.tree_masks import block_mask, dense_mask
 from raypipe.models.architectures import (
     LogitTransform,
     adapted_parameters,
@@ -81,8 +81,8 @@ class Scorer(nn.Module):
         """Return each written token's log-probability and entropy, path by path."""
         inputs, indices = self._as_tree(pack) if Shortcuts.TREES in self.shortcuts else self._as_rows(pack)
         # Only tokens that predict a written token reach the softmax, and each only once.
-        sources, rows = self._tensor(indices).unique(return_inverse=True)
-        labels = self._tensor(pack.labels())
+        sources, rows = torch.tensor(indices).unique(return_inverse=True)
+        sources, labels = sources.to(self.device, non_blocking=True), self._tensor(pack.labels())
         if Shortcuts.FUSED_HEAD in self.shortcuts:
             states = decoder_of(self.model)(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
             max_logits = _LOGITS_PER_GPU_CHUNK if states.is_cuda else _LOGITS_PER_CHUNK
@@ -90,7 +90,7 @@ class Scorer(nn.Module):
             logprobs, entropies = self._head(states[sources], rows, labels, temperature, chunk_size)
         else:
             logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1)
-            logprobs, entropies = whole_logprobs(logits[sources], rows, labels, temperature)
+            logprobs, entropies = whole_logprobs(logits[sources], rows.to(self.device), labels, temperature)
         return logprobs, entropies if train_entropy else entropies.detach()
 
     def _as_rows(self, pack: Pack) -> tuple[dict[str, Any], list[int]]:
@@ -106,7 +106,7 @@ class Scorer(nn.Module):
         """Return the model's inputs as one masked row, and each written token's source in it."""
         size, has_sdpa = len(pack.tokens), Shortcuts.SDPA in self.shortcuts
         uses_flex = Shortcuts.FLEX in self.shortcuts and not (has_sdpa and pack.is_chain())
-        padding = -size % BLOCK if uses_flex else 0  # Padding attends only to itself.
+        padding = flex_attention.padding_for(size) if uses_flex else 0  # Padding attends only to itself.
         positions = self._tensor(pack.positions + [0] * padding)
         inputs: dict[str, Any] = {
             "input_ids": self._tensor(pack.tokens + [0] * padding)[None],
@@ -120,7 +120,7 @@ class Scorer(nn.Module):
             inputs["tree_plan"] = tree_attention.TreePlan.of(pack, self.model.dtype, self._windows)
             inputs["attention_mask"] = torch.empty(1, 1, 0, 0)  # Unused, but transformers then makes none.
         elif uses_flex:
-            attention = "flex_attention"
+            attention = flex_attention.NAME
             ends = self._tensor([*pack.subtree_ends(), *range(size + 1, size + padding + 1)])
             inputs["attention_mask"] = self._by_layer_type(partial(block_mask, ends, positions))
         elif not pack.is_chain():
@@ -142,7 +142,7 @@ class Scorer(nn.Module):
         return "sdpa" if Shortcuts.SDPA in self.shortcuts else "eager"
 
     def _tensor(self, values: list[int]) -> Annotated[Tensor, "values"]:
-        return torch.tensor(values, device=self.device)
+        return torch.tensor(values).to(self.device, non_blocking=True)
 
 
 def expected_shortcuts(model: PreTrainedModel, device: str, attention: str) -> Shortcuts:

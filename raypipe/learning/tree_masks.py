@@ -47,17 +47,15 @@ def block_mask(
     # Padded to a fixed size: on a CPU, torch cannot compile a mask that reads a tensor of varying size.
     end_of, position_of, expiry_of = (
         torch.nn.functional.pad(each, (0, -len(ends) % _TABLE_SIZE))
-        for each in (ends, positions, positions + (window or 0))
+        for each in (ends, positions, positions + (window or len(ends)))
     )
 
-    def in_tree(batch: _Index, head: _Index, query: _Index, key: _Index) -> Annotated[Tensor, ""]:
-        return (key <= query) & (query < end_of[key])
-
-    def in_window(batch: _Index, head: _Index, query: _Index, key: _Index) -> Annotated[Tensor, ""]:
-        return in_tree(batch, head, query, key) & (position_of[query] < expiry_of[key])
+    # Layers with and without a window share this function, since each would need its own graphs.
+    def is_visible(batch: _Index, head: _Index, query: _Index, key: _Index) -> Annotated[Tensor, ""]:
+        return (key <= query) & (query < end_of[key]) & (position_of[query] < expiry_of[key])
 
     blocks = (*_counts_and_indices(nonempty & ~full), *_counts_and_indices(full))
-    return BlockMask.from_kv_blocks(*blocks, BLOCK, in_window if window else in_tree)
+    return BlockMask.from_kv_blocks(*blocks, BLOCK, is_visible)
 
 
 def _counts_and_indices(

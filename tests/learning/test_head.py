@@ -10,7 +10,7 @@ from raypipe.models.architectures import LogitTransform
 def test_its_gradients_are_those_of_whole_logits(used, scale, cap):
     torch.manual_seed(0)
     linear, states = torch.nn.Linear(8, 50), torch.randn(7, 8, requires_grad=True)
-    rows, labels = torch.tensor([0, 0, 0, 1, 2, 3, 4, 5, 6, 6]), torch.tensor([3, 3, 4, 5, 6, 7, 8, 9, 1, 0])
+    rows, labels = torch.tensor([0, 6, 0, 4, 2, 3, 1, 5, 0, 6]), torch.tensor([3, 3, 4, 5, 6, 7, 8, 9, 1, 0])
     logits = scale * linear(states)[rows]
     whole = torch.distributions.Categorical(logits=(cap * (logits / cap).tanh() if cap else logits) / 0.7)
     sides = (

@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 
+from raypipe.learning import flex_attention
 from raypipe.learning.scorer import Scorer
 from raypipe.learning.tree_masks import BLOCK, block_mask, dense_mask
 from tests.bare.packs import bushy_pack
@@ -16,7 +17,7 @@ def whole_blocks(seed):
     )
 
 
-@pytest.mark.parametrize("window", [1, 50, 300])
+@pytest.mark.parametrize("window", [None, 1, 50, 300])
 @pytest.mark.parametrize("seed", range(3))
 def test_with_a_window_flex_attention_sees_the_pairs_that_the_dense_mask_allows(seed, window):
     ends, positions = whole_blocks(seed)
@@ -50,7 +51,7 @@ def test_blocks_are_skipped_or_taken_whole_exactly_where_the_dense_mask_allows(s
 @pytest.mark.parametrize(
     "settings",
     [
-        {},
+        {"architecture": "qwen2", "num_attention_heads": 6},
         {
             "architecture": "gemma3_text",
             "sliding_window": 50,
@@ -67,7 +68,10 @@ def test_flex_attention_gives_the_forward_pass_of_sdpa(settings):
             Scorer(tiny_model(head_dim=16, **settings), attention=kind) for kind in ("flex", "sdpa")
         )
         torch.testing.assert_close(flex(pack, 1.0), sdpa(pack, 1.0), atol=1e-4, rtol=0)
-        assert [each.model.config._attn_implementation for each in (flex, sdpa)] == ["flex_attention", "sdpa"]
+        assert [each.model.config._attn_implementation for each in (flex, sdpa)] == [
+            flex_attention.NAME,
+            "sdpa",
+        ]
 
 
 def test_recomputing_keeps_less_for_the_backward_pass():
