@@ -20,6 +20,7 @@ class Agent:
     engine: Engine
     env: Environment
     temperature: float
+    log: list[Node] | None = None  # If given, every node that the agent makes is added to it.
 
     @asynccontextmanager
     async def on(self, problem: Problem, seed: int) -> AsyncIterator["Agent"]:
@@ -50,6 +51,8 @@ class Agent:
                 context_kept=outcome.context_kept,
             )
             nodes.append(node)
+            if self.log is not None:
+                self.log.append(node)
             if outcome.done:
                 return nodes[len(path) :]
 

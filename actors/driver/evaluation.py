@@ -102,7 +102,9 @@ class _Evaluation:
             )
         await roles.within("the weights and the tools", together(starting))
         while rows:
-            size = 2 * recipe.generator.max_groups * len(await roles.pool.ready())
+            size = (
+                2 * (recipe.eval.concurrency or recipe.generator.max_groups) * len(await roles.pool.ready())
+            )
             part, rows = rows[:size], rows[size:]
             self._progress.add(part, await ask_generators(roles, self._step, [problems[row] for row in part]))
             display.advance(len(problems) - len(rows), "questions answered")

@@ -2,13 +2,16 @@
 
 import asyncio
 import time
+from asyncio import FIRST_COMPLETED
+from collections.abc import Callable
+from functools import partial
 
 from ray.actor import ActorHandle
 
 from actors.driver.roles import Roles
 from actors.runtime.failures import is_death
+from actors.runtime.waiting import timeout_error
 from actors.workers.events import Pinned
-from actors.workers.generator import Generator
 from actors.workers.queue import Queue
 from actors.workers.weights import WeightStore
 from raypipe.evaluation.predictions import Prediction
@@ -17,7 +20,8 @@ from raypipe.launch.inputs import Inputs
 from raypipe.launch.record import RunRecord
 from raypipe.problem import Problem
 from raypipe.tasks.families import make_task
-from raypipe.util.concurrency import together
+
+_POLL_S = 0.2
 
 
 class Evaluator:
@@ -27,6 +31,7 @@ class Evaluator:
         self._splits, self._roles, self._record = inputs.held_out, roles, record
         self._display, self._task = roles.job.display, inputs.task
         self.pinned: asyncio.Queue[Pinned | None] = asyncio.Queue()  # None ends `run`.
+        self.newest_step = 0
         self._spent_s = 0.0
         self._since: float | None = None
 
@@ -40,28 +45,40 @@ class Evaluator:
                 for split in self._splits
                 if split in pinned.splits
             }
-            known |= await self._evaluate(step, [split for split, found in known.items() if found is None])
+            known |= await self._evaluate(
+                store, step, [split for split, found in known.items() if found is None]
+            )
             validation = known.get("validation")
             if validation and (correctness := self._task.correctness(validation)) is not None:
                 await self._update_stage(queue, step, correctness)
             await self._roles.within("the weight store", store.unpin.remote(step))
 
     def take_seconds(self) -> float:
-        """Return how long evaluation has occupied the generators since the last call."""
+        """Return how long evaluation has been running since the last call."""
         seconds, self._spent_s = self._spent_s, 0.0
         if self._since is not None:
             now = time.monotonic()
             seconds, self._since = seconds + now - self._since, now
         return seconds
 
-    async def _evaluate(self, step: int, splits: list[str]) -> dict[str, list[Prediction]]:
+    def _choose_generators(self, step: int, ready: list[str]) -> list[str]:
+        """Return the generators that evaluate `step`: all, or half if the rest can feed the learner.
+
+        The rest could not if another evaluation waits, or is due at once, or if training is over.
+        """
+        is_next_due = not self.pinned.empty() or self._roles.layout.recipe.eval.due(step + 1)
+        return ready if self.newest_step <= step or is_next_due else ready[: (len(ready) + 1) // 2]
+
+    async def _evaluate(
+        self, store: ActorHandle[WeightStore], step: int, splits: list[str]
+    ) -> dict[str, list[Prediction]]:
         if "test" in splits:
             self._display.status(f"Evaluating step {step}")
         await self._roles.job.until_served()
         self._since = time.monotonic()
-        predictions = await ask_generators(
-            self._roles, step, [p for each in splits for p in self._splits[each]]
-        )
+        problems = [problem for split in splits for problem in self._splits[split]]
+        choose, reserve = partial(self._choose_generators, step), partial(store.reserve.remote, step)
+        predictions = await ask_generators(self._roles, step, problems, choose, reserve)
         self._spent_s, self._since = self.take_seconds(), None
         if judge := self._roles.job.served.get("llm_judge"):
             predictions = await self._task.judge(judge, predictions)
@@ -82,29 +99,51 @@ class Evaluator:
         self._record.log(step, {"validation/correctness": correctness})
 
 
-async def ask_generators(roles: Roles, version: int, problems: list[Problem]) -> list[Prediction]:
-    """Return a prediction for each problem, in order, from one version of the weights."""
-    pool, task = roles.pool, make_task(roles.layout.recipe)
+async def ask_generators(
+    roles: Roles,
+    version: int,
+    problems: list[Problem],
+    choose: Callable[[list[str]], list[str]] = list,
+    reserve: Callable[[list[str]], object] = list,
+) -> list[Prediction]:
+    """Return a prediction for each problem, in order, from one version of the weights.
 
-    async def ask(generator: ActorHandle[Generator], assignment: Assignment) -> list[Prediction]:
-        assigned = [problems[row] for row in assignment.rows]
-        try:
-            return await generator.evaluate.options(name=f"evaluate step {version}").remote(version, assigned)
-        except Exception as error:
-            if not is_death(error):
-                raise
-        answers: list[Prediction] = []
-        for retry in assignment.after_crash():
-            other, *_ = await pool.ready(other_than=generator)
-            answers += await ask(other, retry)
-        return answers or [task.failed(assigned[0], "it killed each generator that took it")]
-
-    predictions: list[Prediction] = []
-    queue = EvaluationQueue(len(problems), roles.layout.recipe.generator.max_groups)
-    while not queue.is_empty:
-        generators = await pool.ready()
-        calls = map(ask, generators, queue.deal(len(generators), len(pool.state.starting)))
-        for answers in await roles.within(f"the evaluation of step {version}", together(calls)):
-            predictions += answers
-        pool.state.made_progress()
-    return predictions
+    `choose` picks among the ready generators. `reserve` is told which must stay at that version.
+    """
+    pool, recipe, what = roles.pool, roles.layout.recipe, f"the evaluation of step {version}"
+    concurrency = recipe.eval.concurrency or recipe.generator.max_groups
+    queue = EvaluationQueue(len(problems), concurrency, max(1, pool.state.size))
+    predictions: dict[int, Prediction] = {}
+    running: dict[asyncio.Future[list[Prediction]], tuple[str, Assignment]] = {}
+    lost: set[str] = set()  # The pool may not know yet.
+    reserved, deadline = None, time.monotonic() + recipe.run.timeout_s
+    try:
+        while running or not queue.is_empty:
+            chosen = choose([name for name in pool.state.ready if name not in lost])
+            for name, each in queue.deal(chosen):
+                method = pool.actor(name).evaluate.options(name=f"evaluate step {version}")
+                call = method.remote(version, [problems[row] for row in each.rows], each.is_suspect)
+                running[asyncio.ensure_future(call)] = name, each
+            if (staying := [] if queue.is_empty else chosen) != reserved and (chosen or queue.is_empty):
+                reserve(reserved := staying)
+            # Look again soon even if no chunk ends, since the pool or the choice may have changed.
+            await asyncio.wait(running or [asyncio.Future()], timeout=_POLL_S, return_when=FIRST_COMPLETED)
+            for call in [call for call in running if call.done()]:
+                name, each = running.pop(call)
+                if (error := call.exception()) is None:
+                    predictions.update(zip(each.rows, call.result(), strict=True))
+                    pool.state.made_progress()
+                    deadline = time.monotonic() + recipe.run.timeout_s
+                elif is_death(error):
+                    lost.add(name)
+                else:
+                    raise error
+                if not queue.returned(name, each, has_crashed=error is not None) and error:
+                    reason = "it killed each generator that took it"
+                    predictions[each.rows[0]] = make_task(recipe).failed(problems[each.rows[0]], reason)
+            if time.monotonic() > deadline:
+                raise timeout_error(what, recipe.run.timeout_s)
+    finally:
+        for call in running:
+            call.cancel()
+    return [predictions[row] for row in range(len(problems))]

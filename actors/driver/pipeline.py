@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections import ChainMap, defaultdict
 from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any
@@ -21,6 +22,7 @@ from raypipe.launch.inputs import Inputs
 from raypipe.launch.record import RunRecord
 from raypipe.launch.resuming import Start
 from raypipe.reporting.cuts import cut_warning
+from raypipe.store.checkpoints import commit_checkpoint
 from raypipe.store.claim import Claim
 from raypipe.tree import Node
 from raypipe.util.concurrency import first_of, together
@@ -44,6 +46,7 @@ class Pipeline:
         self._scaler = PoolScaler(role.min_workers, role.max_workers, self._recipe.cluster.scale_s)
         self._evaluator = Evaluator(inputs, roles, record)
         self._dropped: list[dict[str, Any]] = []
+        self._saved_parts: dict[int, list[dict[str, int]]] = defaultdict(list)
         self._has_learner_event = asyncio.Event()
         self._has_warned_of_cuts = False
 
@@ -131,20 +134,30 @@ class Pipeline:
                     self._on_step(step, metrics)
                 case Pinned() as pinned:
                     self._evaluator.pinned.put_nowait(pinned)
-                case Saved(step):
-                    await self._record_drops()
-                    self._record.prune_checkpoints()
-                    self._attempt.saved_step = step
+                case Saved(step, checksums):
+                    await self._on_saved(step, checksums)
                 case Finished():
                     await self._record_drops()
                     self._evaluator.pinned.put_nowait(None)
                     return
 
+    async def _on_saved(self, step: int, checksums: dict[str, int]) -> None:
+        """Record one rank's part of a checkpoint, and commit the checkpoint if that was the last."""
+        self._saved_parts[step].append(checksums)
+        if len(self._saved_parts[step]) == self._roles.layout.learner.min_workers:
+            commit_checkpoint(
+                self._inputs.directory.checkpoints, step, ChainMap(*self._saved_parts.pop(step))
+            )
+            self._attempt.saved_step = step
+            await self._record_drops()
+            self._record.prune_checkpoints()
+
     def _on_step(self, step: int, metrics: dict[str, float]) -> None:
         """Record a trained step, act on any sign of collapse, and resize the pool."""
         ready, starting = len(self._pool.state.ready), len(self._pool.state.starting)
         metrics = metrics | {"time/evaluating_s": self._evaluator.take_seconds(), "flow/generators": ready}
-        self._attempt.step = step
+        metrics["time/blocked_s"] /= max(ready, 1)
+        self._attempt.step = self._evaluator.newest_step = step
         self._pool.state.made_progress()
         self._job.metrics.step(step, metrics)
         self._display.step(step, metrics)
@@ -156,11 +169,8 @@ class Pipeline:
             if self._recipe.run.stop_on_collapse:
                 self._job.failure = RunError(f"Stopped by run.stop_on_collapse at step {step}. {warning}")
                 self._job.is_leaving.set()
-        if (
-            step == self._attempt.first_step + 1
-            or metrics["time/evaluating_s"] > 0.1 * metrics["time/step_s"]
-        ):
-            return  # Waits due to start-up or evaluation say nothing about the size of the pool.
+        if step == self._attempt.first_step + 1:
+            return  # Waits due to start-up say nothing about the size of the pool.
         seconds = metrics["time/step_s"], metrics["time/wait_s"], metrics["time/held_back_s"]
         size = self._scaler.size_after(*seconds, ready=ready, starting=starting)
         if size != ready + starting:

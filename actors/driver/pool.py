@@ -63,6 +63,9 @@ class GeneratorPool:
         async with self._became_ready:
             return await self._became_ready.wait_for(others)
 
+    def actor(self, name: str) -> ActorHandle[Generator]:
+        return self._actors[name]
+
     def resize(self, size: int) -> None:
         self._apply(self.state.resize(size))
 

@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import Future, wait
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -32,6 +33,14 @@ def let_finish(calls: list[Any], seconds: float) -> None:
     """Wait up to `seconds` for remote calls. Local calls are skipped, since they need this thread."""
     if remote := [call for call in calls if not isinstance(call, LocalRef)]:
         ray.wait(remote, num_returns=len(remote), timeout=seconds)
+
+
+def node_file(actor: ActorHandle[Any] | None) -> Path | None:
+    """Return a path on this node's disk that stands for an actor, and is the same in every process."""
+    if actor is None or isinstance(actor, LocalActor):
+        return None
+    context = ray.get_runtime_context()
+    return Path(context.get_temp_dir(), context.get_session_name(), f"raypipe-{actor._actor_id.hex()}")
 
 
 def kill(actor: ActorHandle[Any]) -> None:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 MAX_CONCURRENCY = 20_000  # for an actor at which every generator has a call waiting
 
 
-def _timeout_error(what: str, seconds: float) -> RunError:
+def timeout_error(what: str, seconds: float) -> RunError:
     return RunError(f"Waited {seconds:g} s for {what}. If it needs longer, raise run.timeout_s.")
 
 
@@ -26,7 +26,7 @@ async def within(seconds: float, what: str, work: Awaitable[T]) -> T:
             return await work
     except TimeoutError:
         if deadline.expired():
-            raise _timeout_error(what, seconds) from None
+            raise timeout_error(what, seconds) from None
         raise
 
 
@@ -35,7 +35,7 @@ def get_within(seconds: float, what: str, refs: Any) -> Any:
     try:
         return get(refs, seconds)
     except ray.exceptions.GetTimeoutError:
-        raise _timeout_error(what, seconds) from None
+        raise timeout_error(what, seconds) from None
 
 
 async def wait_until(

@@ -68,9 +68,10 @@ class Pinned:
 
 @dataclass(frozen=True)
 class Saved:
-    """An event: the checkpoint of `step` is committed."""
+    """An event: one rank has written its files of the checkpoint of `step`, with these checksums."""
 
     step: int
+    checksums: dict[str, int]
 
 
 @dataclass(frozen=True)

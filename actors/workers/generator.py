@@ -3,20 +3,23 @@
 import asyncio
 import itertools
 import traceback
+from collections import deque
 from collections.abc import Awaitable
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 from ray.actor import ActorHandle
 
 from actors.runtime.failures import is_death
+from actors.runtime.handles import node_file
 from actors.runtime.health import ask
 from actors.runtime.metrics import Activity
 from actors.runtime.placement import share_of_cores, threads_here
 from actors.runtime.waiting import within
 from actors.workers.events import GeneratorLinks
+from actors.workers.follower import WeightFollower
 from actors.workers.queue import Queue, Work
 from actors.workers.tools import call_through
-from actors.workers.weights import WeightStore
 from raypipe.agent import Agent
 from raypipe.evaluation.predictions import Prediction
 from raypipe.flow.timing import Timing
@@ -27,7 +30,7 @@ from raypipe.services.base import tools_of
 from raypipe.tasks.families import make_task
 from raypipe.tree import Group, Node
 from raypipe.tree_arrow import to_stream
-from raypipe.util.concurrency import together
+from raypipe.util.concurrency import first_of, together
 from raypipe.util.errors import (
     Crashed,
     EngineFailure,
@@ -41,6 +44,8 @@ from raypipe.util.errors import (
 from raypipe.util.secrets import redact
 from raypipe.util.seeds import derive_seed
 from raypipe.util.streams import redact_streams
+
+T = TypeVar("T")
 
 _POLL_S = 20.0
 
@@ -61,21 +66,24 @@ class Generator:
         self._judges = itertools.cycle(links.judges)
         self._activity = Activity(links.run, name)
         self._poll_s = min(_POLL_S, self._timeout_s / 2)
-        self._has_worked = False
-        self._has_weights, self._has_failed = asyncio.Event(), asyncio.Event()
+        self._has_worked = self._is_retiring = False
+        self._has_failed = asyncio.Event()
         self._failure: BaseException | None = None
-        self._growing: set[asyncio.Task[None]] = set()
-        self._lock = asyncio.Lock()  # Held to take work or change weights, and through a whole evaluation.
+        self._growing: set[asyncio.Future[None]] = set()
+        self._abandonable: dict[asyncio.Timeout, list[Node]] = {}  # each group's deadline, and its nodes
+        self._following: asyncio.Future[None] | None = None
+        self._question_slots = asyncio.Semaphore(recipe.eval.concurrency or self._config.max_groups)
 
     @property
     def _queue(self) -> ActorHandle[Queue]:
         assert self._links.queue is not None
         return self._links.queue
 
-    @property
-    def _store(self) -> ActorHandle[WeightStore]:
-        assert self._links.store is not None
-        return self._links.store
+    @cached_property
+    def _weights(self) -> WeightFollower:
+        return WeightFollower(
+            self._name, self._engine, self._timeout_s, self._drain, self._abandon_stale_groups
+        )
 
     async def start(self) -> None:
         """Start the engine and build the environment."""
@@ -96,6 +104,7 @@ class Generator:
             self._links.store is None,
             recipe.run.deterministic,
             share_of_cores(self._layout, self._links.run, self._name),
+            node_file(self._links.store),
         )
         tools = {
             section: call_through(self._links.tools[section], service, self._timeout_s)
@@ -107,16 +116,16 @@ class Generator:
         self._activity("waiting for weights")
 
     async def retire(self) -> None:
-        """Finish the running groups, and hold the lock so that no new work starts."""
-        await self._lock.acquire()
+        """Finish the running groups and questions, take no new work, and close."""
+        self._is_retiring = True
         self._activity("finishing its groups")
-        await self._drain()
+        await self._unless_failed(together([self._drain(), self._weights.until_released()]))
+        await self._within("the queue", self._queue.release.remote(self._name))
         await self.close()
 
     async def close(self) -> None:
         self._activity("closed")
-        for task in self._growing:
-            task.cancel()
+        self._cancel_tasks()
         self._engine.close()
         if hasattr(self._env, "close"):
             await self._env.close()
@@ -128,113 +137,145 @@ class Generator:
     async def run(self) -> None:
         """Sample groups until killed, and raise if anything but an outage goes wrong."""
         self._expansion = self._task.make_expansion()
+        self._follow_weights()
         try:
-            await together([self._follow_weights(), self._take_work(), self._raise_any_failure()])
-        except EngineFailure as error:
-            if self._has_worked:  # If it never worked, a new generator would fail the same way.
-                raise Lost(f"The engine of {self._name} failed ({error})") from error
-            raise
+            await self._unless_failed(together([self._take_work(), self._has_failed.wait()]))
+        finally:
+            self._cancel_tasks()
 
-    async def evaluate(self, version: int, problems: list[Problem]) -> list[Prediction]:
-        """Pause sampling, and return a prediction for each problem from the weights of `version`."""
-        async with self._lock:
-            # Training groups finish first: the pinned version may be older than their leases allow.
-            await self._drain()
-            if self._links.store is not None:
-                await self._load(version)
-            self._activity("evaluating", f"weights {version}")
-            slots = asyncio.Semaphore(self._config.max_groups)
-            agent = Agent(self._engine, self._env, self._task.eval_temperature)
+    async def evaluate(
+        self, version: int, problems: list[Problem], is_alone: bool = False
+    ) -> list[Prediction]:
+        """Return a prediction for each problem from the weights of `version`.
 
-            async def ask(problem: Problem) -> Prediction:
-                async with slots:
-                    return await self._task.evaluate(agent, problem, self._reward)
+        Training groups go on beside the questions, unless they are to run alone.
+        """
+        agent = Agent(self._engine, self._env, self._task.eval_temperature)
 
-            return await together(map(ask, problems))
+        async def ask(problem: Problem) -> Prediction:
+            async with self._question_slots:
+                return await self._task.evaluate(agent, problem, self._reward)
 
-    async def _drain(self) -> None:
-        try:
-            await asyncio.gather(*self._growing)
-        except EngineFailure as error:
-            raise Lost(f"The engine of {self._name} failed ({error})") from error
+        async def ask_all() -> list[Prediction]:
+            held = version if self._links.store is not None else self._engine.version
+            async with self._weights.holding(held, is_alone):
+                self._activity("evaluating", f"weights {version}")
+                return await together(map(ask, problems))
 
-    async def _follow_weights(self) -> None:
-        while True:
-            call: Awaitable[int | None] = self._store.newer_than.remote(self._engine.version, self._poll_s)
-            if await self._within("the weight store", call) is not None:
-                async with self._lock:
-                    await self._load()
-
-    async def _load(self, pinned: int | None = None) -> None:
-        from actors.workers.weight_transfer import fetch
-
-        version, buckets, probe = await self._within("the weight store", self._store.buckets.remote(pinned))
-        if version != self._engine.version:
-            self._activity("loading weights", version)
-            update = self._engine.update_weights(version, fetch(buckets, self._timeout_s), probe)
-            await self._within(f"the engine to load weights {version}", update)
-            self._has_weights.set()
-            self._update_activity()
-
-    async def _take_work(self) -> None:
-        await self._has_weights.wait()
-        while True:
-            while not self._free_slots():
-                await asyncio.wait(self._growing, return_when=asyncio.FIRST_COMPLETED)
-            if await self._within("the queue", self._queue.has_work.remote(self._name, self._poll_s)):
-                async with self._lock:
-                    call: Awaitable[list[Work]] = self._queue.lease.remote(self._name, self._free_slots())
-                    await self._start(await self._within("the queue", call))
-
-    def _free_slots(self) -> int:
-        return self._config.max_groups - len(self._growing)
-
-    async def _start(self, leased: list[Work]) -> None:
-        if any(work.lease.min_version > self._engine.version for work in leased):
-            await self._load()
-        for work in leased:
-            self._growing.add(task := asyncio.create_task(self._grow(work)))
-            task.add_done_callback(self._on_group_done)
+        self._follow_weights()
+        predictions = await self._unless_failed(ask_all())
         self._update_activity()
+        return predictions
 
-    def _on_group_done(self, task: asyncio.Task[None]) -> None:
-        self._growing.remove(task)
-        if not (self._failure or task.cancelled()) and task.exception():
-            self._failure = task.exception()
-            self._has_failed.set()
-        if not self._lock.locked():
-            self._update_activity()
-
-    def _update_activity(self) -> None:
-        self._activity("sampling" if self._growing else "waiting for work")
-
-    async def _raise_any_failure(self) -> None:
-        await self._has_failed.wait()
-        assert self._failure
+    async def _unless_failed(self, work: Awaitable[T]) -> T:
+        """Await `work`, but raise the first failure of any of this generator's work. It is then of no use."""
+        task = self._watched(work)
+        try:
+            await first_of(asyncio.wait([task]), self._has_failed.wait())
+        finally:
+            task.cancel()
+        if not self._failure:
+            return task.result()
+        # If the engine never worked, a new generator would fail the same way.
+        if isinstance(self._failure, EngineFailure) and self._has_worked:
+            raise Lost(f"The engine of {self._name} failed ({self._failure})") from self._failure
         raise self._failure
 
+    def _watched(self, work: Awaitable[T]) -> asyncio.Future[T]:
+        """Start `work`, and record its error, if it raises one, as this generator's failure."""
+
+        def on_done(task: asyncio.Future[T]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self._failure = self._failure or error
+                self._has_failed.set()
+
+        task = asyncio.ensure_future(work)
+        task.add_done_callback(on_done)
+        return task
+
+    def _cancel_tasks(self) -> None:
+        for task in filter(None, [*self._growing, self._following]):
+            task.cancel()
+
+    def _follow_weights(self) -> None:
+        if self._links.store is not None and self._following is None:
+            self._following = self._watched(self._weights.follow(self._links.store))
+
+    async def _drain(self) -> None:
+        if self._growing:
+            await asyncio.wait(self._growing)
+
+    async def _take_work(self) -> None:
+        await self._weights.allows(0)
+        self._weights.take_blocked_seconds()  # Waiting for the first weights is part of starting.
+        while not self._is_retiring:
+            while not (slots := self._config.max_groups - len(self._growing)):
+                await asyncio.wait(self._growing, return_when=asyncio.FIRST_COMPLETED)
+            blocked_s = self._weights.take_blocked_seconds()
+            call: Awaitable[list[Work]] = self._queue.lease.remote(self._name, slots, self._poll_s, blocked_s)
+            await self._start(await self._within("the queue", call))
+
+    async def _start(self, leased: list[Work]) -> None:
+        """Start each group once the engine has its weights. If those come too late, give the rest back."""
+        waiting = deque(sorted(leased, key=lambda work: work.lease.min_version))
+        while waiting:
+            version = waiting[0].lease.min_version
+            if not await self._weights.allows(version, self._lease_s / 4) or self._is_retiring:
+                await self._within(
+                    "the queue", self._queue.give_back.remote([work.lease for work in waiting])
+                )
+                await self._weights.allows(version)
+                return
+            self._growing.add(task := self._watched(self._grow(waiting.popleft())))
+            task.add_done_callback(self._on_group_done)
+            self._update_activity()
+
+    def _on_group_done(self, task: asyncio.Future[None]) -> None:
+        self._growing.remove(task)
+        self._update_activity()
+
+    def _update_activity(self) -> None:
+        if not (self._failure or self._is_retiring or self._weights.is_held):
+            self._activity("sampling" if self._growing else "waiting for work")
+
+    def _abandon_stale_groups(self) -> None:
+        """End the deadline of each group that the engine's new weights show to be too old to be trained."""
+        for deadline, nodes in self._abandonable.items():
+            if self._is_stale(nodes) and not deadline.expired():
+                deadline.reschedule(0)
+
+    def _is_stale(self, nodes: list[Node]) -> bool:
+        oldest_allowed = self._engine.version - self._layout.recipe.flow.max_staleness
+        return any(node.versions[0] < oldest_allowed for node in nodes)
+
     async def _grow(self, work: Work) -> None:
-        problem, lease = work.problem, work.lease
-        agent = Agent(self._engine, self._env, self._config.temperature)
+        problem, lease, nodes = work.problem, work.lease, list[Node]()
+        agent = Agent(self._engine, self._env, self._config.temperature, nodes)
         deadline = asyncio.timeout(self._lease_s)
         try:
             async with deadline:
+                self._abandonable[deadline] = nodes if lease.may_abandon else []
                 seed = derive_seed(self._seed, "group", lease.ticket, lease.redraws)
                 async with agent.on(problem, seed) as agent:
                     trees = await self._expansion.grow(agent, problem, seed)
-                self._has_worked = True
+                self._abandonable[deadline], self._has_worked = [], True
                 group = Group(lease.ticket, problem.dataset, problem.id, work.epoch, trees)
                 arguments = work, to_stream(group), Timing.of(group)
                 await ask("judge", next(self._judges), "judge", *arguments, seconds=self._timeout_s)
         except (InputError, RunError, EngineFailure):
             raise
         except Exception as error:
-            if deadline.expired():
+            self._abandonable[deadline] = []
+            if deadline.when() == 0:
+                await self._within("the queue", self._queue.give_back.remote([lease], self._task.cost(nodes)))
+            elif deadline.expired():
                 print(f"Gave up on problem {problem.id} of {problem.dataset}: its lease has expired.")
             elif is_death(error):
                 raise
             else:
                 await self._within("the queue", self._report_failure(work, error))
+        finally:
+            del self._abandonable[deadline]
 
     def _report_failure(self, work: Work, error: Exception) -> Any:
         cause = getattr(error, "cause", error)  # Without the traceback that Ray adds.

@@ -2,15 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Container, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-import ray
-
-from actors.runtime.handles import put
 from actors.runtime.metrics import Metrics
 from actors.runtime.waiting import wait_until
 from actors.workers.events import Event
@@ -29,6 +26,8 @@ from raypipe.tree_arrow import to_stream
 
 _FAIR_SHARE_WAIT_S = 0.5
 
+Key = tuple[int, int]  # A ticket and an attempt name a group, since a ticket may be sampled again.
+
 
 @dataclass(frozen=True)
 class Work:
@@ -43,7 +42,7 @@ class Work:
 class Queued:
     """A scored group that waits to be trained."""
 
-    stream: ray.ObjectRef  # the group, as an Arrow stream
+    stream: bytes  # the group, as an Arrow stream
     timing: Timing
 
 
@@ -51,7 +50,7 @@ class Queued:
 class Batch:
     """The groups of one training step."""
 
-    groups: list[Queued]  # Empty once the work is over.
+    groups: list[Key]  # Empty once the work is over.
     is_plateau: bool
     is_stopped: bool  # whether the run was asked to stop early
 
@@ -78,7 +77,7 @@ class Queue:
         self._changes, self._work_available = asyncio.Condition(self._lock), asyncio.Condition(self._lock)
         self._demonstrations: list[list[Node]] = []
         self._has_demonstrations = asyncio.Event()
-        self._held_back_s = 0.0
+        self._held_back_s = self._blocked_s = 0.0
         self._held_back_since: float | None = None
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._is_stopped = False
@@ -94,28 +93,32 @@ class Queue:
         await self._has_demonstrations.wait()
         return self._demonstrations
 
-    async def has_work(self, generator: str, seconds: float) -> bool:
-        """Wait for work that this generator may lease, and return whether there is any.
+    async def lease(self, generator: str, limit: int, seconds: float, blocked_s: float = 0.0) -> list[Work]:
+        """Wait up to `seconds` for work, and lease up to `limit` problems or the generator's fair share.
 
-        Nothing is leased here, since by then the generator may be evaluating.
+        The generator was unable to sample for `blocked_s` since its last call.
         """
+        self._blocked_s += blocked_s
         self._shares.asks(generator, until=time.monotonic() + seconds)
         await wait_until(self._work_available, self._admission.available, seconds)
         self._shares.asks(generator, until=time.monotonic())
-        return await wait_until(self._work_available, lambda: self._allowance(generator), _FAIR_SHARE_WAIT_S)
-
-    async def lease(self, generator: str, limit: int) -> list[Work]:
-        """Lease up to `limit` problems, and no more than the generator's fair share."""
+        await wait_until(self._work_available, lambda: self._allowance(generator), _FAIR_SHARE_WAIT_S)
         async with self._changing(offers_more=False):
             count, now = min(limit, self._allowance(generator)), time.monotonic()
             leases = [self._admission.lease(now, generator) for _ in range(count)]
         return [Work(lease, *self._order[lease.ticket]) for lease in leases if lease]
 
+    async def give_back(self, leases: list[Lease], stale_cost: Mapping[str, int] | None = None) -> None:
+        """Take back leases that were never started, or that became too old after spending `stale_cost`."""
+        async with self._changing():
+            for lease in leases:
+                self._admission.give_back(lease, stale_cost)
+
     async def submit(self, lease: Lease, stream: bytes, result: Result, timing: Timing) -> None:
         """Keep a scored group, unless its lease is no longer valid."""
         async with self._changing():
             if self._admission.complete(lease, result):
-                self._groups[lease.ticket] = Queued(put(stream), timing)
+                self._groups[lease.ticket] = Queued(stream, timing)
 
     async def fail(self, lease: Lease, reason: str, retry: bool, is_unscored: bool) -> None:
         problem, _ = self._order[lease.ticket]
@@ -128,7 +131,7 @@ class Queue:
             self._admission.crash(lease, role)
 
     async def release(self, generator: str) -> None:
-        """Take back the leases of a generator that was lost."""
+        """Take back the leases of a generator that is gone, and refuse it any more."""
         async with self._changing():
             self._admission.release(generator)
 
@@ -151,8 +154,12 @@ class Queue:
 
         if not await wait_until(self._changes, is_assembled, seconds):
             return None
-        groups = [self._groups[ticket] for ticket in self._admission.in_flight()]
-        return Batch(groups, self._admission.is_plateau(), self._is_stopped)
+        return Batch(self._keys(self._admission.in_flight()), self._admission.is_plateau(), self._is_stopped)
+
+    async def unread(self, known: Container[Key]) -> tuple[list[Key], dict[Key, Queued]]:
+        """Return the keys of the batch in flight and of the likely next one, and the groups not known."""
+        keys = self._keys([*self._admission.in_flight(), *self._admission.upcoming()])
+        return keys, {key: self._groups[key[0]] for key in keys if key not in known}
 
     async def advance(self) -> dict[str, float]:
         """Free the trained batch, move to the next step, and return the flow's metrics for the step."""
@@ -161,11 +168,13 @@ class Queue:
             ready = self._admission.ledger.having(State.READY)
             self._groups = {entry.ticket: self._groups[entry.ticket] for entry in ready}
         held_back_s, self._held_back_s = self._held_back_s, 0.0
+        blocked_s, self._blocked_s = self._blocked_s, 0.0
         return {
             **{f"flow/{name}": count for name, count in self._admission.counts.items()},
             **{f"spent/{name}": count for name, count in self._admission.ledger.cost.items()},
             "flow/ready": len(ready),
             "time/held_back_s": held_back_s,
+            "time/blocked_s": blocked_s,
         }
 
     async def stop(self) -> None:
@@ -195,7 +204,7 @@ class Queue:
             )
         return rows
 
-    async def snapshot(self) -> tuple[dict[str, Any], list[ray.ObjectRef]]:
+    async def snapshot(self) -> tuple[dict[str, Any], list[bytes]]:
         """Return the state to store in a checkpoint, and the groups that are ready to train."""
         ready = [self._groups[entry.ticket].stream for entry in self._admission.ledger.having(State.READY)]
         return self._admission.snapshot() | {"order": self._order.identity}, ready
@@ -217,7 +226,10 @@ class Queue:
     def _restore(self, checkpoint: Checkpoint) -> None:
         self._admission.restore(checkpoint.state()["flow"])
         for group in from_parquet(checkpoint.read("ready.parquet")):
-            self._groups[group.id] = Queued(put(to_stream(group)), Timing())
+            self._groups[group.id] = Queued(to_stream(group), Timing())
+
+    def _keys(self, tickets: list[int]) -> list[Key]:
+        return [(ticket, self._admission.ledger.open[ticket].attempt) for ticket in tickets]
 
     def _allowance(self, generator: str) -> int:
         ledger, available = self._admission.ledger, self._admission.available()

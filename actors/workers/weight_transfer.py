@@ -1,7 +1,7 @@
 """Weights to and from the store, as NumPy arrays, which Ray shares without copying."""
 
 import warnings
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any
 
 import ray
@@ -13,6 +13,9 @@ from actors.runtime.waiting import get_within, within
 from actors.workers.weights import WeightStore
 from raypipe.models.buckets import in_buckets
 from raypipe.protocols.engine import Probe
+from raypipe.util.concurrency import together
+
+_BUCKETS_IN_FLIGHT = 4
 
 
 def publish(
@@ -22,22 +25,40 @@ def publish(
     seconds: float,
     probe: Probe | None = None,
 ) -> None:
-    """Send weights to the store in buckets, and commit them as `version`."""
-    what = f"the store to take weights {version}"
-    for bucket in in_buckets(weights):
+    """Send all the weights to the store from one process, and commit them as `version`."""
+    send_share(store, version, in_buckets(weights), seconds)
+    get_within(seconds, f"the store to take weights {version}", store.commit.remote(version, probe))
+
+
+def send_share(
+    store: ActorHandle[WeightStore],
+    version: int,
+    buckets: Iterable[Mapping[str, Tensor]],
+    seconds: float,
+    rank: int = 0,
+    ranks: int = 1,
+) -> None:
+    """Send one rank's buckets of a version to the store, a few at a time."""
+    what, calls = f"the store to take weights {version}", []
+    for number, bucket in enumerate(buckets):
         # NumPy has no bf16, so those bits travel as int16.
         arrays = {
             name: (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
             for name, tensor in bucket.items()
         }
-        get_within(seconds, what, store.add_bucket.remote(version, arrays))
-    get_within(seconds, what, store.commit.remote(version, probe))
+        calls.append(store.add_bucket.remote(version, number * ranks + rank, arrays))
+        if len(calls) == _BUCKETS_IN_FLIGHT:
+            get_within(seconds, what, calls.pop(0))
+    get_within(seconds, what, calls)
 
 
 async def fetch(buckets: list[ray.ObjectRef], seconds: float) -> AsyncIterator[dict[str, Tensor]]:
-    """Yield each bucket's tensors by name, without blocking the event loop."""
-    for bucket in buckets:
-        yield _tensors(await within(seconds, "a bucket of weights", bucket))
+    """Bring all the buckets to this node, and then yield each one's tensors by name.
+
+    The tensors are views of the node's object store, so its generators share one copy.
+    """
+    for arrays in await within(seconds, "the buckets of the weights", together(buckets)):
+        yield _tensors(arrays)
 
 
 def read(buckets: list[ray.ObjectRef], seconds: float) -> Iterator[tuple[str, Tensor]]:

@@ -61,6 +61,8 @@ class EvalConfig(Section):
     # in training, the size of a fixed sample of each split; if null, all. `raypipe eval` takes `--limit`
     limit: PositiveInt | None = None
     validation_limit: PositiveInt | None = None  # a lower limit for validation alone
+    # questions at once in each generator, beside its training groups; if null, `generator.max_groups`
+    concurrency: PositiveInt | None = None
     reward: bool = True  # whether evaluations also compute the reward; see docs/evaluation.md#the-reward
     samples: PositiveInt = 10  # for code: programs for each problem
     temperature: NonNegativeFloat = 0.6  # for code: what they are sampled at

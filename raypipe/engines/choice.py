@@ -1,5 +1,7 @@
 """Starts the engine that a recipe names."""
 
+from pathlib import Path
+
 from raypipe.config.roles import GeneratorConfig, ModelConfig
 from raypipe.engines.torch_engine import TorchEngine
 from raypipe.engines.vllm_engine import VllmEngine
@@ -17,13 +19,14 @@ def start_engine(
     is_fixed: bool = False,
     is_exact: bool = False,
     cores: CoreShare | None = None,
+    staging_index: Path | None = None,
 ) -> Engine:
     """Start the engine that `config.engine` names. `raypipe.launch.layout` has already resolved `auto`.
 
     With `is_fixed`, the engine serves the weights on disk, as version 0. Otherwise it waits for an update.
     """
     if config.engine == "vllm":
-        return VllmEngine(model, tokenizer, config, context, is_fixed)
+        return VllmEngine(model, tokenizer, config, context, is_fixed, staging_index)
 
     def start() -> TorchEngine:
         loaded = load_model(model, context).to(pick_device(model.device))

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
@@ -50,6 +51,7 @@ class TorchEngine:
         self._is_exact = is_exact
         self.version = version
         self.computed_tokens = 0
+        self.paused_s = 0.0
         self._tokenizer = tokenizer
         self._config = config
         self._backend = start_backend(model, config.cache_tokens, None if is_exact else config.gpu_memory)
@@ -74,7 +76,7 @@ class TorchEngine:
 
     async def update_weights(self, version: int, buckets: Buckets, probe: Probe | None = None) -> None:
         async with self._step_lock:
-            self._error = failed_update(version)
+            started, self._error = time.monotonic(), failed_update(version)
             missing = self._backend.parameter_names
             async for bucket in buckets:
                 await asyncio.wrap_future(self._worker.submit(self._backend.load, bucket))
@@ -85,6 +87,7 @@ class TorchEngine:
                 self._check.verify(version, probe, scores)
             self._backend.clear()
             self.version, self._error = version, None
+            self.paused_s += time.monotonic() - started
 
     def close(self) -> None:
         self._worker.shutdown(wait=False)

@@ -4,16 +4,18 @@ import asyncio
 import itertools
 import shutil
 import tempfile
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import aclosing
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, aclosing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import safetensors.torch
 from torch import Tensor
 
 from raypipe.config.roles import GeneratorConfig, ModelConfig
 from raypipe.engines.probe import UpdateCheck
+from raypipe.engines.staging import staged
 from raypipe.engines.vllm_start import cannot_run, start_vllm
 from raypipe.engines.vllm_weights import CheckpointLayout, MergedWeights, is_quantized, vllm_applies_adapter
 from raypipe.models.buckets import in_buckets
@@ -34,6 +36,8 @@ from raypipe.util.seeds import derive_seed
 if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
 
+_Load = Callable[[], Awaitable[None]]
+
 
 class VllmEngine:
     """An `Engine` on vLLM, which runs a request as one vLLM stream for each version of the weights.
@@ -50,7 +54,9 @@ class VllmEngine:
         config: GeneratorConfig,
         context: int,
         is_fixed: bool = False,
+        staging_index: Path | None = None,
     ) -> None:
+        """Start vLLM. The engines of a node that have one `staging_index` share their staged weights."""
         plain = model.model_copy(update={"lora": None})
         model = plain if is_fixed else model
         meta_model = load_meta_model(model, context)
@@ -67,6 +73,8 @@ class VllmEngine:
         self._tokenizer, self._model, self._context = tokenizer, model, context
         self._scratch = tempfile.TemporaryDirectory(prefix="raypipe-weights-")
         self._folder = Path(self._scratch.name)
+        self._staging_index = staging_index or self._folder / self._folder.name
+        self.paused_s = 0.0
         self._llm = start_vllm(
             plain if is_merged else model,
             config,
@@ -110,26 +118,23 @@ class VllmEngine:
         return completion
 
     async def update_weights(self, version: int, buckets: Buckets, probe: Probe | None = None) -> None:
-        self._is_ready.clear()
-        self._error = failed_update(version)
         try:
-            for stream in self._streams:
-                stream.cancel()
-            await asyncio.gather(*self._streams, return_exceptions=True)
-            await self._llm.pause_generation(mode="abort", clear_cache=True)
-            try:
-                await self._load(version, buckets)
-            finally:
-                await self._llm.resume_generation()
-            if probe:
-                self._check.verify(version, probe, await self._score(probe.ids))
-            self.version, self._error = version, None
-        except Exception as error:
-            if self._llm.errored and self.version == NO_WEIGHTS:  # The first probe is its first real pass.
+            async with AsyncExitStack() as stack:
+                load = await self._prepare(version, buckets, stack)  # Sampling goes on meanwhile.
+                started = time.monotonic()
+                await self._while_paused(load)
+                if probe:
+                    self._check.verify(version, probe, await self._score(probe.ids))
+                self.version, self._error = version, None
+                self._is_ready.set()
+                self.paused_s += time.monotonic() - started
+        except BaseException as error:
+            self._error = failed_update(version)
+            self._is_ready.set()
+            if isinstance(error, Exception) and self._llm.errored and self.version == NO_WEIGHTS:
+                # The first probe is its first real pass.
                 raise cannot_run(self._model.name, error, self._folder) from error
             raise
-        finally:
-            self._is_ready.set()
 
     def close(self) -> None:
         self._llm.shutdown()
@@ -171,21 +176,32 @@ class VllmEngine:
         request_id = str(next(self._counter))
         return self._llm.generate({"prompt_token_ids": ids}, sampling, request_id, lora_request=self._adapter)
 
-    async def _load(self, version: int, buckets: Buckets) -> None:
+    async def _prepare(self, version: int, buckets: Buckets, stack: AsyncExitStack) -> _Load:
+        """Put the weights where vLLM's workers can read them, and return what loads them from there."""
         if not self._model.lora:
-            await self._load_weights(self._whole(version, buckets))
-            return
+            return await self._stage(version, self._whole(version, buckets), stack)
         adapter = {name: value async for bucket in buckets for name, value in self._known(bucket).items()}
         require_all(self._trained - adapter.keys(), version)
-        await (
-            self._load_weights(_merging(self._merged, adapter))
-            if self._merged
-            else self._load_adapter(adapter)
-        )
+        if self._merged:
+            return await self._stage(version, _merging(self._merged, adapter), stack)
+        return partial(self._load_adapter, adapter)
+
+    async def _while_paused(self, load: _Load) -> None:
+        """End the streams, and load. No new stream starts until `_is_ready` is set again."""
+        self._is_ready.clear()
+        for stream in self._streams:
+            stream.cancel()
+        await asyncio.gather(*self._streams, return_exceptions=True)
+        await self._llm.pause_generation(mode="abort", clear_cache=True)
+        try:
+            await load()
+        finally:
+            await self._llm.resume_generation()
 
     async def _load_base(self) -> None:
         assert self._merged
-        await self._load_weights(_merging(self._merged, {}))
+        async with AsyncExitStack() as stack:
+            await (await self._stage(NO_WEIGHTS, _merging(self._merged, {}), stack))()
         self._merged = None
 
     def _known(self, bucket: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
@@ -206,29 +222,30 @@ class VllmEngine:
         require_all(self._trained - seen, version)
         yield await asyncio.to_thread(self._layout.base_buffers, self._layout.buffer_names - seen)
 
-    async def _load_weights(self, buckets: Buckets) -> None:
+    async def _stage(self, version: int, buckets: Buckets, stack: AsyncExitStack) -> _Load:
+        staging = staged(self._converted(buckets), self._staging_index, version)
+        return partial(self._load_files, await stack.enter_async_context(staging))
+
+    async def _converted(self, buckets: Buckets) -> AsyncIterator[dict[str, Tensor]]:
+        """Yield the buckets in the checkpoint's layout. Tensors that are joined there come last, together."""
         joined: dict[str, Tensor] = {}
+        async for bucket in buckets:
+            joined |= {name: value for name, value in bucket.items() if self._layout.is_joined(name)}
+            if others := {name: value for name, value in bucket.items() if name not in joined}:
+                yield await asyncio.to_thread(self._layout.convert, others)
+        if joined:
+            yield await asyncio.to_thread(self._layout.convert, joined)
+
+    async def _load_files(self, paths: list[str]) -> None:
         await self._llm.collective_rpc("begin_buckets")
         try:
-            async for bucket in buckets:
-                joined |= {name: value for name, value in bucket.items() if self._layout.is_joined(name)}
-                await self._send({name: value for name, value in bucket.items() if name not in joined})
-            await self._send(joined)
+            for path in paths:  # Every update has the same names, so only the first is checked.
+                refused = await self._llm.collective_rpc("load_bucket", args=(path, not self._has_loaded))
+                self._refuse("does not take", refused)
         finally:
             unfilled = await self._llm.collective_rpc("end_buckets")
         self._refuse("has no value for", unfilled)
         self._has_loaded = True
-
-    async def _send(self, tensors: Mapping[str, Tensor]) -> None:
-        if not tensors:
-            return
-        path = self._folder / "bucket.safetensors"
-        await asyncio.to_thread(lambda: safetensors.torch.save_file(self._layout.convert(tensors), path))
-        try:  # Every update has the same names, so only the first is checked.
-            refused = await self._llm.collective_rpc("load_bucket", args=(str(path), not self._has_loaded))
-        finally:
-            path.unlink()  # Not overwritten: a worker may still have it mapped.
-        self._refuse("does not take", refused)
 
     async def _load_adapter(self, weights: Mapping[str, Tensor]) -> None:
         from vllm.lora.request import LoRARequest

@@ -4,7 +4,6 @@ import logging
 import os
 from typing import Any
 
-import safetensors.torch
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
@@ -13,6 +12,8 @@ from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, i
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.model_loader.reload.meta import SKIP_LOAD_TENSORS, SKIP_TENSORS
 from vllm.platforms import current_platform
+
+from raypipe.engines.staging import load_staged
 
 # gpt-oss writes straight into its sinks, so a reload must not swap them for placeholders.
 SKIP_TENSORS.add("sinks")
@@ -29,6 +30,7 @@ class BucketLoader:
     """vLLM's layerwise reload, split into calls so that weights can arrive one bucket at a time.
 
     vLLM's own GPU-to-GPU transports need a fixed set of members, which an autoscaling pool does not have.
+    A transport of our own behind its interface would make these same calls, and could not return a result.
     """
 
     vllm_config: VllmConfig
@@ -52,11 +54,11 @@ class BucketLoader:
 
     @torch.no_grad()
     def load_bucket(self, path: str, is_checked: bool = False) -> list[str]:
-        """Load this worker's slice of each tensor in a safetensors file.
+        """Load this worker's slice of each tensor in a staged file.
 
         With `is_checked`, load them one by one, which is slower, and return those that vLLM does not take.
         """
-        model, tensors = self.model_runner.get_model(), safetensors.torch.load_file(path)
+        model, tensors = self.model_runner.get_model(), load_staged(path)
         refused = []
         with set_current_vllm_config(self.vllm_config):
             if not is_checked:

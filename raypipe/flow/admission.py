@@ -22,6 +22,7 @@ class Lease:
     attempt: int
     min_version: int
     redraws: int = 0
+    may_abandon: bool = False  # whether the generator gives the group up once it is too old to be trained
 
 
 @dataclass(frozen=True)
@@ -64,16 +65,19 @@ class Admission:
         if holder in self._released_holders:  # A dead generator's last request can still arrive.
             return None
         if (ticket := self._suspects.take()) is not None:
-            entry = self.ledger.open[ticket]
+            entry, version = self.ledger.open[ticket], self.version
         elif self._free_slots():
-            entry = self.ledger.admit()
+            # A ticket that is due to be trained soon need not wait for weights that are still on their way.
+            due = self.version + len(self.ledger.open) // self._config.groups_per_step
+            entry, version = self.ledger.admit(), max(0, due - self._config.max_staleness)
         else:
             return None
-        entry.holder, entry.version, entry.deadline = holder, self.version, now + self._config.lease_s
+        entry.holder, entry.version, entry.deadline = holder, version, now + self._config.lease_s
         self.ledger.move(entry, State.LEASED)
         self._suspects.leased(entry)
         entry.attempt += 1
-        return Lease(entry.ticket, entry.attempt, self.version, entry.redraws)
+        # A problem that has failed may hang. It must run until its lease expires, or it is never dropped.
+        return Lease(entry.ticket, entry.attempt, version, entry.redraws, may_abandon=not entry.failures)
 
     def available(self) -> int:
         """Return how many leases could be granted now."""
@@ -116,9 +120,23 @@ class Admission:
         if entry is None:
             return
         entry.failures += 1
+        entry.was_stale = False  # The learner does not wait for a problem that may hang.
         self._suspects.returned(entry)
         self.counts["unscored"] += is_unscored
         self._take_back(entry, reason, is_dropped=not retry or entry.failures >= self._config.attempts)
+
+    def give_back(self, lease: Lease, stale_cost: Mapping[str, int] | None = None) -> None:
+        """Reissue a ticket through no fault of its problem.
+
+        Either its group was never started, or it became too old to be trained after spending `stale_cost`.
+        """
+        if entry := self.ledger.leased(lease.ticket, lease.attempt):
+            self._suspects.returned(entry)
+            if stale_cost is None:
+                self._requeue(entry)
+            else:
+                entry.cost.update(stale_cost)
+                self._resample(entry)
 
     def crash(self, lease: Lease, role: str) -> None:
         """Record a crash of the process that had the lease, and reissue the ticket or drop it.
@@ -152,6 +170,12 @@ class Admission:
         """Return the tickets of the batch that has been handed out and is not yet trained."""
         return self._batch or []
 
+    def upcoming(self) -> list[int]:
+        """Return the ready tickets that are first in line for the batch after the one in flight."""
+        taken = set(self.in_flight())
+        waiting = sorted((e for e in self.ledger.having(State.READY) if e.ticket not in taken), key=_priority)
+        return [entry.ticket for entry in waiting[: self._config.groups_per_step]]
+
     def stop(self) -> None:
         """End the work once the batch in flight, if there is one, is trained."""
         self._steps = self.version + bool(self._batch)
@@ -184,7 +208,7 @@ class Admission:
         return self._batch
 
     def advance(self) -> None:
-        """Move to the next step. Call this once the batch is trained and the new weights are published."""
+        """Move to the next step. Call this once the batch is trained, and before publishing its weights."""
         for ticket in self._batch or ():
             self.ledger.close(ticket)
         self._batch = None
@@ -207,6 +231,11 @@ class Admission:
     def _requeue(self, entry: Entry) -> None:
         self.ledger.move(entry, State.PENDING)
         self._suspects.wait(entry)
+
+    def _resample(self, entry: Entry) -> None:
+        self._requeue(entry)
+        entry.was_stale = True
+        self.counts["stale"] += 1
 
     def _next_open_step(self) -> int:
         """Return the first step whose batch is not yet assembled."""
@@ -264,9 +293,7 @@ class Admission:
             if entry.ticket in self._barred:
                 self._drop(entry, self._barred[entry.ticket])
             elif entry.version < oldest_allowed:
-                self._requeue(entry)
-                entry.was_stale = True
-                self.counts["stale"] += 1
+                self._resample(entry)
         self._needs_sweep = False
 
 

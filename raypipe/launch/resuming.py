@@ -33,7 +33,7 @@ _MAY_CHANGE = {
     "llm_judge": "key_variable timeout_s attempts engine device concurrency give_up_s cache",
     "sandbox": "kind url concurrency",
     "reward": "file device",
-    "eval": "every",
+    "eval": "every concurrency",
     "env": "file tools.*.file tools.*.pure tools.*.command tools.*variable* tools.*.url",
     **dict.fromkeys(("expansion", "advantage", "loss", "warm_start"), "file"),
     **dict.fromkeys(("tools", "judges", "tracking", "cluster"), "*"),

@@ -8,10 +8,12 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -43,7 +45,7 @@ def placement(config: LearnerConfig, device: str) -> Place | None:
 
     if config.zero < 3:
         return None if device == "cpu" else move
-    settings = _settings(config, torch.float32, is_trained=False)  # Each parameter keeps its own dtype.
+    settings = _settings(config, device, torch.float32, is_trained=False)  # Each parameter keeps its dtype.
     sharder = import_deepspeed(device).zero.Init(config_dict_or_path=settings)
     return shard
 
@@ -58,7 +60,7 @@ def make_engine(
 ) -> "DeepSpeedEngine":
     """Return the DeepSpeed engine that runs the scorer, and trains it if there is an optimizer."""
     deepspeed = import_deepspeed(scorer.device)
-    settings = _settings(config, scorer.model.dtype, is_trained=adam is not None)
+    settings = _settings(config, scorer.device, scorer.model.dtype, is_trained=adam is not None)
     buffers = {name: buffer.clone() for name, buffer in scorer.named_buffers()}
     if config.zero == 3:
         for parameter in filter(is_sharded, scorer.parameters()):  # Drop the shapes that `placement` kept.
@@ -107,6 +109,15 @@ def import_deepspeed(device: str) -> ModuleType:
     return deepspeed
 
 
+def set_collective_timeout(device: str, seconds: float) -> None:
+    """Set how long a rank waits for the others in DeepSpeed's own process group. Call before loading a model.
+
+    DeepSpeed would make that group with the default timeout, which on GPUs is 10 minutes.
+    """
+    deepspeed = import_deepspeed(device)
+    deepspeed.utils.groups._WORLD_GROUP = dist.new_group(timeout=timedelta(seconds=seconds))
+
+
 def _cast_parameters(scorer: Scorer, dtype: torch.dtype) -> None:
     """Cast the parameters that a model keeps in fp32, such as routers. Offloaded shards share one buffer."""
     parameter: Any
@@ -145,11 +156,14 @@ def _require_input_gradient(
     return (states, *others), kwargs
 
 
-def _settings(config: LearnerConfig, dtype: torch.dtype, is_trained: bool) -> dict[str, Any]:
+def _settings(config: LearnerConfig, device: str, dtype: torch.dtype, is_trained: bool) -> dict[str, Any]:
     zero: dict[str, Any] = {
         "stage": config.zero,
         "reduce_bucket_size": _BUCKET_ELEMENTS,
-        "overlap_comm": False,
+        # At stage 2 the gradient is reduced after every pack. Send each part only to the rank that keeps it,
+        # and on a GPU do so while the backward pass goes on. DeepSpeed allows that at no other stage.
+        "use_multi_rank_bucket_allreduce": config.zero != 2,
+        "overlap_comm": config.zero == 2 and config.offload == "none" and device == "cuda",
     }
     if config.offload != "none" and is_trained:
         zero["offload_optimizer"] = {"device": "cpu"}

@@ -5,7 +5,7 @@ Every call is a collective over torch's default process group: all ranks must ma
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import torch.distributed as dist
@@ -72,12 +72,25 @@ class ZeroOptimizer:
 
         The tensors are unsharded, so they do not depend on the ZeRO stage or the number of ranks.
         """
-        updates = max((int(state["step"]) for state in self._adam.state.values() if state), default=0)
-        yield "updates", torch.tensor(updates)
-        for name, parameter in self._parameters.items():
-            yield f"weights/{name}", self._zero_utils.safe_get_full_fp32_param(parameter)
-            for moment in _MOMENTS if updates else ():
-                yield f"{moment}/{name}", self._zero_utils.safe_get_full_optimizer_state(parameter, moment)
+        yield "updates", torch.tensor(self._updates())
+        for name in self._parameters:
+            yield from self._gather(name)
+
+    def snapshot_state(self) -> list[tuple[str, Tensor]]:
+        """Copy this rank's share of `state` to host memory. Each tensor is in one rank's share, whole.
+
+        At stages 1 and 2 most tensors lie whole on one rank, so only the others are sent between the ranks.
+        """
+        rank, sizes = dist.get_rank(), [0] * dist.get_world_size()
+        share = [("updates", torch.tensor(self._updates()))] if rank == 0 else []
+        for name, owner in zip(self._parameters, self._owners(), strict=True):
+            if owner is None:
+                owner, tensors = sizes.index(min(sizes)), self._gather(name)
+            else:
+                tensors = self._local(name) if owner == rank else iter(())
+            sizes[owner] += self._shapes[name].numel()
+            share += [(key, value.detach().to("cpu", copy=True)) for key, value in tensors if owner == rank]
+        return share
 
     def load_state(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Restore what `state` yielded. Raise InputError if it comes from a different model."""
@@ -104,3 +117,36 @@ class ZeroOptimizer:
                 self._zero_utils.safe_set_full_optimizer_state(parameter, value, kind)
         if missing:
             raise InputError(f"The checkpoint is of another model: it lacks {min(missing)}.")
+
+    def _updates(self) -> int:
+        return max((int(state["step"]) for state in self._adam.state.values() if state), default=0)
+
+    def _gather(self, name: str) -> Iterator[tuple[str, Tensor]]:
+        """Yield a parameter's fp32 value and its moments, assembled from all ranks."""
+        parameter = self._parameters[name]
+        yield f"weights/{name}", self._zero_utils.safe_get_full_fp32_param(parameter)
+        for moment in _MOMENTS if self._updates() else ():
+            yield f"{moment}/{name}", self._zero_utils.safe_get_full_optimizer_state(parameter, moment)
+
+    def _local(self, name: str) -> Iterator[tuple[str, Tensor]]:
+        """Yield the same as `_gather`, for a parameter that this rank owns whole."""
+        fragment, shape = _fragment(self._parameters[name]), self._shapes[name]
+        yield f"weights/{name}", fragment.get_hp_fragment().view(shape)
+        for moment in _MOMENTS if self._updates() else ():
+            yield f"{moment}/{name}", fragment.get_hp_fragment(moment).view(shape)
+
+    def _owners(self) -> list[int | None]:
+        """Return the rank that holds all of each parameter's state, or None if it is split."""
+        is_here = [
+            (fragment := _fragment(parameter)) is not None
+            and fragment.hp_fragment.numel() == parameter.numel()
+            for parameter in self._parameters.values()
+        ]
+        owners = torch.tensor(is_here, device=self._device) * (dist.get_rank() + 1)
+        dist.all_reduce(owners)
+        return [owner - 1 if owner else None for owner in owners.tolist()]
+
+
+def _fragment(parameter: Tensor) -> Any:
+    """Return DeepSpeed's record of this rank's part of a parameter's state, or None. Stage 3 has none."""
+    return getattr(parameter, "_hp_mapping", None)

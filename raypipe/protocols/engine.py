@@ -83,6 +83,7 @@ class Engine(Protocol):
     """A sampler whose weights can be replaced while requests are in flight."""
 
     version: int
+    paused_s: float  # how long all updates so far have kept it from sampling
 
     async def generate(self, request: Request) -> Completion: ...
 

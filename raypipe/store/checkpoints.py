@@ -2,10 +2,12 @@
 
 import json
 import re
+import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raypipe.util.errors import InputError
@@ -43,14 +45,19 @@ class Checkpoint:
     def state(self) -> dict[str, Any]:
         return json.loads(self.read("state.json"))
 
-    def tensors(self, kind: str = "tensors") -> Iterator[tuple[str, "Tensor"]]:
-        """Yield the named tensors of one kind, loading one file at a time."""
+    def tensor_files(self, kind: str = "tensors") -> list[str]:
+        return [name for name in self.checksums if name.startswith(f"{kind}-")]
+
+    def load(self, name: str) -> dict[str, "Tensor"]:
+        """Return the tensors of one file, sorted by name, since safetensors gives them in a random order."""
         import safetensors.torch  # Imported late, since the driver does not need torch.
 
-        for name in self.checksums:
-            if name.startswith(f"{kind}-"):
-                # Sorted, since all ranks must use the same order, and safetensors gives each a different one.
-                yield from sorted(safetensors.torch.load(self.read(name)).items())
+        return dict(sorted(safetensors.torch.load(self.read(name)).items()))
+
+    def tensors(self, kind: str = "tensors") -> Iterator[tuple[str, "Tensor"]]:
+        """Yield the named tensors of one kind, loading one file at a time."""
+        for name in self.tensor_files(kind):
+            yield from self.load(name).items()
 
     def weights(self) -> Iterator[tuple[str, "Tensor"]]:
         for key, value in self.tensors():
@@ -72,12 +79,27 @@ def save_checkpoint(
     unevaluated: Mapping[int, Tensors] | None = None,
     before_commit: Callable[[], object] = lambda: None,
 ) -> None:
-    """Write the checkpoint of `step`, call `before_commit`, and commit by writing the manifest.
+    """Write a whole checkpoint from one process, call `before_commit`, and commit it."""
+    checksums = write_share(checkpoints, step, tensors, unevaluated or {}, state_file(state) | dict(files))
+    before_commit()
+    commit_checkpoint(checkpoints, step, checksums)
 
-    An OSError removes the partial checkpoint.
-    """
-    import safetensors.torch
 
+def state_file(state: dict[str, Any]) -> dict[str, bytes]:
+    """Return the name and the content of the file that `Checkpoint.state` reads."""
+    return {"state.json": json.dumps(state).encode()}
+
+
+def write_share(
+    checkpoints: Folder,
+    step: int,
+    tensors: Tensors,
+    unevaluated: Mapping[int, Tensors],
+    files: Mapping[str, bytes],
+    rank: int = 0,
+    ranks: int = 1,
+) -> dict[str, int]:
+    """Write one rank's tensors and files into the checkpoint of `step`, and return each file's CRC-32."""
     from raypipe.models.buckets import in_buckets
 
     folder, checksums = checkpoints / _name(step), {}
@@ -86,16 +108,36 @@ def save_checkpoint(
         folder.write(name, content)
         checksums[name] = zlib.crc32(content)
 
-    kinds = {"tensors": tensors} | {f"unevaluated-{n}": named for n, named in (unevaluated or {}).items()}
-    try:
+    kinds = {"tensors": tensors} | {f"unevaluated-{n}": named for n, named in unevaluated.items()}
+    with _removed_on_error(checkpoints, step):
         for kind, named in kinds.items():
             for number, bucket in enumerate(in_buckets(named)):
-                write(f"{kind}-{number:05d}.safetensors", safetensors.torch.save(bucket))
-        for name, content in {"state.json": json.dumps(state).encode(), **files}.items():
+                write(f"{kind}-{number * ranks + rank:05d}.safetensors", _serialize(bucket))
+        for name, content in files.items():
             write(name, content)
-        before_commit()
-        manifest = {"format": FORMAT, "step": step, "crc32": checksums}
-        folder.write(_MANIFEST, json.dumps(manifest, indent=2).encode())
+    return checksums
+
+
+def commit_checkpoint(checkpoints: Folder, step: int, checksums: Mapping[str, int]) -> None:
+    """Write the manifest of `step`, given the checksums of every rank's files."""
+    manifest = {"format": FORMAT, "step": step, "crc32": dict(sorted(checksums.items()))}
+    with _removed_on_error(checkpoints, step):
+        (checkpoints / _name(step)).write(_MANIFEST, json.dumps(manifest, indent=2).encode())
+
+
+def _serialize(bucket: dict[str, "Tensor"]) -> bytes:
+    import safetensors.torch
+
+    # `save` would hold the GIL for seconds, and so stop the thread that trains. `save_file` does not.
+    with tempfile.TemporaryDirectory() as scratch:
+        safetensors.torch.save_file(bucket, path := Path(scratch, "bucket"))
+        return path.read_bytes()
+
+
+@contextmanager
+def _removed_on_error(checkpoints: Folder, step: int) -> Iterator[None]:
+    try:
+        yield
     except OSError:
         with suppress(OSError):  # On a full disk, this frees the space to record the error.
             checkpoints.remove(_name(step))

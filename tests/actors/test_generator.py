@@ -1,6 +1,7 @@
 import pytest
 import ray
 
+from actors.workers.batch_reader import BatchReader
 from actors.workers.events import GeneratorLinks
 from actors.workers.generator import Generator
 from actors.workers.judge import Judge
@@ -10,7 +11,6 @@ from actors.workers.weights import WeightStore
 from raypipe.config.loading import load_recipe
 from raypipe.launch.layout import lay_out
 from raypipe.tree import tokens_of
-from raypipe.tree_arrow import from_streams
 from tests.scripted import PROBLEM
 from tests.tiny import plain_scores, tiny_model
 from tests.tiny_run import tiny_overrides
@@ -47,8 +47,7 @@ def test_a_generator_samples_only_from_published_weights_also_after_a_restart(mo
         publish(store, version, ((name, value.detach()) for name, value in model.named_parameters()), 60)
         if version:
             queue.advance.remote()
-        (queued,) = ray.get(queue.batch.remote(200)).groups
-        (group,) = from_streams([ray.get(queued.stream)])
+        ((group, _),) = BatchReader(queue, 60).take(ray.get(queue.batch.remote(200)).groups)
         for tree in group.trees:
             for node in tree.nodes[1:]:
                 expected = plain_scores(model, tokens_of(tree.path(node.parent)), node.action_ids)

@@ -29,7 +29,7 @@ def weights(version):
 
 def pull(store, version=None):
     async def collect():
-        _, buckets, _ = await store.buckets.remote(version)
+        buckets = (await store.get.remote(version)).buckets
         return {name: value.clone() async for bucket in fetch(buckets, 60) for name, value in bucket.items()}
 
     return asyncio.run(collect())
