@@ -22,7 +22,7 @@ expansion:
 reward:
   metric: f1
 generator:
-  cache_tokens: 196608  # 5.6 GB. The learner shares the GPU.
+  cache_tokens: 196608  # 5.6 GB, for when the learner shares the GPU.
   batch_tokens: 4096
 retriever:
   kind: bm25
@@ -37,4 +37,4 @@ eval:
   every: 50
   limit: 500
 cluster:
-  gpus: 1
+  divide: [generator.workers, learner.workers]  # It shares one GPU, or fills up to eight.

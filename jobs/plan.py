@@ -10,15 +10,16 @@ app = new_app()
 
 @app.command()
 def plan(recipe: RecipeSource, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Print what each role needs, and check the model, data, storage and MLflow. Nothing is started."""
+    """Print what each role needs, and check the model, data, hardware and storage. Nothing is started."""
     with exit_status():
         from raypipe.config.loading import load_recipe
 
         loaded = load_recipe(recipe, overrides or [])
 
+        from actors.runtime.cluster import users_cluster
         from raypipe.commands.plan import make_plan
 
-        result = make_plan(loaded)
+        result = make_plan(loaded, users_cluster())
         print_result(result, _format_plan(result), as_json)
         if failures := [check["detail"] for check in result["checks"].values() if not check["ok"]]:
             raise InputError("\n".join(failures))
@@ -34,6 +35,9 @@ def _format_plan(result: dict[str, Any]) -> str:
         f"The {result['engine']} engine, on {result['device']}. Each worker's needs; memory is estimated."
     ]
     lines += ["", *("{:<13}{:>8}{:>7}{:>6}{:>10}{:>13}".format(*row).rstrip() for row in rows), ""]
+    if result["gpus"]:
+        chosen = " ".join(f"{key}={value}" for key, value in result["division"].items())
+        lines += [f"GPUs in all: {result['gpus']:g}" + (f", divided as {chosen}" if chosen else ""), ""]
     for name, check in result["checks"].items():
         lines.append(f"{name:<8} ok: {check['detail']}" if check["ok"] else f"{name:<8} FAILED")
     lines += [f"\nWarning: {warning}" for warning in result["warnings"]]

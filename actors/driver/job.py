@@ -38,6 +38,7 @@ class Job(ABC):
         self.failure: Exception | None = None  # raised once the job has shut down
         self.has_unsaved_work: Callable[[], bool] = lambda: False
         self._names: Counter[str] = Counter()
+        self._has_placed_learner = asyncio.Event()
 
     def run(self, work: Callable[[], Awaitable[Any]], interruption: Interruption) -> bool:
         """Start the services and do the work. Return False if the job was asked to stop first."""
@@ -73,11 +74,26 @@ class Job(ABC):
                     await asyncio.sleep(5 * _POLL_S)
         except TimeoutError:
             raise placement_error(role, seconds) from None
+        finally:  # The wait is cancelled if other word from the learner comes first.
+            if role is self.layout.learner:
+                self._has_placed_learner.set()
+
+    async def after_learner(
+        self, placing: Awaitable[None], start_others: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Await the learner's `placing`, and run the other roles: afterwards, if they could take its node."""
+        if self.layout.learner_goes_first:
+            await placing
+            await start_others()
+        else:
+            await together([placing, start_others()])
 
     async def _run(self, work: Callable[[], Awaitable[Any]], interruption: Interruption) -> bool:
         recipe = self._recipe
         self.host = self.start("host", Host, max_concurrency=4, max_restarts=-1)
         self.display.note(f"{self.name}: the {recipe.generator.engine} engine, on {recipe.model.device}")
+        if division := " ".join(f"{key}={value}" for key, value in self.layout.division.items()):
+            self.display.note(f"The GPUs are divided as {division}")
         self.display.status(
             f"Starting the roles{', and building the index if it is new' if recipe.index else ''}"
         )

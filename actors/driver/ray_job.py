@@ -7,19 +7,22 @@ import ray
 from ray.actor import ActorHandle
 
 from actors.driver.job import Job
-from actors.runtime.cluster import is_local
 from actors.runtime.host import Host
 from actors.runtime.interruption import Interruption
+from actors.runtime.nodes import describe_cluster
 from actors.runtime.patches import delete_application
 from actors.runtime.placement import on_driver_node
 from actors.runtime.waiting import within
 from actors.serve.client import ServeClient
+from raypipe.commands import capacity
 from raypipe.config.roles import ClusterConfig
 from raypipe.launch.inputs import Inputs
-from raypipe.launch.layout import Role, lay_out
+from raypipe.launch.layout import Role
+from raypipe.launch.nodes import Cluster, lay_out_on
 from raypipe.reporting.display import Display
 from raypipe.services.base import Service
 from raypipe.util.concurrency import first_of, together
+from raypipe.util.errors import InputError
 
 T = TypeVar("T")
 
@@ -28,9 +31,11 @@ class RayJob(Job):
     """A job on the Ray cluster that this process is connected to."""
 
     def __init__(self, inputs: Inputs, name: str, display: Display, owns_cluster: bool) -> None:
-        layout = lay_out(inputs.recipe, ray.cluster_resources(), not is_local(), bool(inputs.train))
-        super().__init__(inputs, layout, name, display)
+        cluster = describe_cluster()
+        super().__init__(inputs, lay_out_on(inputs.recipe, cluster, bool(inputs.train)), name, display)
         self._owns_cluster = owns_cluster
+        if inputs.train:
+            self._check_capacity(cluster)
 
     def run(self, work: Callable[[], Awaitable[Any]], interruption: Interruption) -> bool:
         try:
@@ -40,6 +45,19 @@ class RayJob(Job):
                 ray.kill(self.host)
             if not self._owns_cluster:
                 self._delete_applications(interruption)
+
+    def _check_capacity(self, cluster: Cluster) -> None:
+        """Warn of GPUs or an object store that are too small for the model."""
+        if not (model := capacity.size_unless_small(self._recipe)):
+            return
+        warnings = capacity.gpu_warnings(self.layout, model, cluster)
+        try:
+            capacity.check_object_store(self.layout, model, cluster)
+            warnings += capacity.store_warnings(self.layout, model, cluster)
+        except InputError as error:  # It fails a plan, but a run that spills to disk is only slow.
+            warnings.append(str(error))
+        for warning in warnings:
+            self.display.note(f"Warning: {warning}")
 
     def _delete_applications(self, interruption: Interruption) -> None:
         for application in map(self._application, self.served):
@@ -62,6 +80,8 @@ class RayJob(Job):
     async def _deploy(self) -> None:
         if not (roles := self.layout.served):
             return
+        if self.layout.learner_goes_first and any(role.gpus for role in roles.values()):
+            await self._has_placed_learner.wait()
         what = " and ".join(f"the {role.name}" for role in roles.values())
         applications = {
             self._application(section): (self.services[section], role) for section, role in roles.items()

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from actors.runtime.cluster import connect, is_local, prepare_environment
 from actors.runtime.failures import explained_cause
 from actors.runtime.interruption import Interruption
+from raypipe.commands import capacity
 from raypipe.config.recipe import Recipe
 from raypipe.launch.earlier import EarlierRun, has_records
 from raypipe.launch.inputs import Inputs, load_inputs
+from raypipe.launch.layout import lay_out, this_machine
 from raypipe.launch.record import RunRecord
 from raypipe.launch.resuming import check_same_run, find_fork, is_done
 from raypipe.reporting.display import Display
@@ -108,7 +110,7 @@ def _on_ray(
     work: Work, inputs: Inputs, record: RunRecord, display: Display, interruption: Interruption
 ) -> bool:
     display.status("Starting Ray")
-    with connect() as dashboard:
+    with connect(_object_store_bytes(inputs)) as dashboard:
         interruption.listen()  # Ray's core has installed its own signal handler.
         from actors.driver.ray_job import RayJob
 
@@ -116,6 +118,15 @@ def _on_ray(
             display.note(f"Ray dashboard: {dashboard} (`ray get-auth-token` prints its token)")
         job = RayJob(inputs, record.summary["ray_name"], display, owns_cluster=dashboard is not None)
         return not interruption.is_requested and job.run(lambda: work(job), interruption)
+
+
+def _object_store_bytes(inputs: Inputs) -> int | None:
+    """Return the size of the object store for a private Ray, or None if Ray's default will do."""
+    if not (is_local() and inputs.train):
+        return None
+    recipe = lay_out(inputs.recipe, this_machine(), can_grow=False).recipe
+    model = capacity.size_unless_small(recipe)
+    return capacity.private_store_bytes(recipe, model) if model else None
 
 
 def _in_process(

@@ -2,14 +2,20 @@
 
 import gc
 import os
+import socket
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 import psutil
 
 from actors.runtime.patches import signals_left_to_us
 from actors.runtime.reaper import Reaper
+
+if TYPE_CHECKING:
+    from raypipe.launch.nodes import Cluster
 
 _CLOSED_PORT = "http://127.0.0.1:9"
 _PROXY = {"http_proxy": _CLOSED_PORT, "no_proxy": "127.0.0.1,localhost"}
@@ -43,8 +49,11 @@ def prepare_environment() -> None:
 
 
 @contextmanager
-def connect() -> Iterator[str | None]:
-    """Connect to Ray for the block. Yield the dashboard's address if this started the cluster, or None."""
+def connect(object_store_bytes: int | None = None) -> Iterator[str | None]:
+    """Connect to Ray for the block. Yield the dashboard's address if this started the cluster, or None.
+
+    `object_store_bytes` applies only to a cluster that is started here. If None, Ray chooses.
+    """
     prepare_environment()
     import ray
 
@@ -64,12 +73,29 @@ def connect() -> Iterator[str | None]:
             context = _init(
                 address="local",
                 include_dashboard=True,
+                object_store_memory=object_store_bytes,
                 runtime_env={"worker_process_setup_hook": f"{__name__}.prepare_worker"},
             )
         yield f"http://{context.dashboard_url}"
     finally:
         with reaper.reaping():
             ray.shutdown()
+
+
+def users_cluster() -> "Cluster | None":
+    """Return the cluster that RAY_ADDRESS names, or None if that is not set or does not answer."""
+    if is_local():
+        return None
+    from actors.runtime.nodes import describe_cluster
+
+    with suppress(OSError, ValueError):
+        address = urlsplit("//" + os.environ["RAY_ADDRESS"].rpartition("://")[2])
+        if address.port:  # Ray would try a closed port for minutes.
+            socket.create_connection((address.hostname, address.port), timeout=5).close()
+        with connect():
+            return describe_cluster()
+    print("Warning: no cluster answers at RAY_ADDRESS, so its nodes are not checked.", file=sys.stderr)
+    return None
 
 
 def _init(**options: Any) -> Any:

@@ -71,9 +71,8 @@ def placement_error(role: Role, seconds: float) -> RunError:
     workers = role.min_workers if role.name == "learner" else 1
     short = [name for name, amount in role.needs.items() if free.get(name, 0) < workers * amount]
     lack = ", ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name} free" for name in short)
-    needs = " and ".join(f"{amount:g} {name}" for name, amount in role.needs.items())
     return RunError(
         f"The {role.name} could not be placed within cluster.placement_s = {seconds:g} s. "
-        f"It asks for {workers} x ({needs}), and the cluster has {lack or 'enough, but not on one node'}. "
-        "See `ray status` for what the autoscaler is doing."
+        f"It asks for {workers} x ({role.describe_needs()}), and the cluster has "
+        f"{lack or 'enough, but not on one node'}. See `ray status` for what the autoscaler is doing."
     )

@@ -5,9 +5,12 @@ import tempfile
 from datetime import timedelta
 from typing import Any
 
+from actors.runtime.nodes import describe_cluster
 from actors.runtime.placement import actor_options, keep_freed_memory
 from actors.workers.events import LearnerLinks
 from raypipe.launch.layout import Layout
+from raypipe.launch.nodes import learner_fits_one_node
+from raypipe.launch.nvidia import check_driver
 
 
 class Trainer:
@@ -37,6 +40,15 @@ def _is_single_local_worker(layout: Layout) -> bool:
     return layout.is_local and layout.learner.min_workers == 1
 
 
+def placement_strategy(layout: Layout) -> str:
+    """Return Ray's strategy for the learner's workers, which stay on one node if any that is up holds them.
+
+    Across nodes, the gradients of every pack cross the network. PACK only tries to avoid that.
+    """
+    cluster = describe_cluster()
+    return "STRICT_PACK" if learner_fits_one_node(layout, cluster.nodes, cluster.can_grow) else "PACK"
+
+
 def _fit_under_ray_train(layout: Layout, links: LearnerLinks) -> None:
     from ray.train import RunConfig, ScalingConfig, get_context
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
@@ -50,7 +62,10 @@ def _fit_under_ray_train(layout: Layout, links: LearnerLinks) -> None:
         settings: dict[str, Any] = {
             "run_config": RunConfig(**run),  # type: ignore[arg-type]
             "scaling_config": ScalingConfig(
-                num_workers=role.min_workers, use_gpu=role.gpus > 0, resources_per_worker=role.needs
+                num_workers=role.min_workers,
+                use_gpu=role.gpus > 0,
+                resources_per_worker=role.needs,
+                placement_strategy="PACK" if layout.is_local else placement_strategy(layout),
             ),
         }
         # Ray Train's own rendezvous listens on every address, so a local run uses a `file://` one.
@@ -73,6 +88,8 @@ def _fit_under_ray_train(layout: Layout, links: LearnerLinks) -> None:
 
 def _run_worker(layout: Layout, links: LearnerLinks, rendezvous: str | None, rank: int) -> None:
     links.host.placed.options(max_task_retries=-1).remote(links.label)
+    if layout.learner.gpus:
+        check_driver()
     # Imported here, so that only the workers hold torch in memory.
     import torch.distributed as dist
 

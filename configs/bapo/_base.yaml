@@ -72,4 +72,5 @@ eval:
   every: 78
   validation_every: 1
 cluster:
+  divide: [generator.workers, generator.max_workers, learner.workers, retriever.gpus]
   placement_s: 3600  # A new node boots and installs the project first.

@@ -6,3 +6,5 @@ generator:
   workers: 2
 learner:
   zero: 3
+cluster:
+  divide: []  # It is sized for more than one machine.

@@ -35,10 +35,14 @@ generator:
   workers: 4
   max_workers: 16
   batch_tokens: 8192
+  max_groups: 128  # Up to five batches are in flight.
 tools:
   workers: 4
 flow:
   groups_per_step: 128
+  # The paper's loop is synchronous. At 1, a hard problem is stale once it is searched, and is sampled again.
+  max_staleness: 4
+  max_queue_bytes: 4000000000  # Four batches may wait, and a group has up to 160 programs.
   lease_s: 7200  # Twenty expansions run one after another.
 learner:
   lr: 5e-6
@@ -51,7 +55,9 @@ learner:
 eval:
   every: 210
   validation_every: 21
+  limit: 200  # of 5,700 test problems, which take hours to grade; `raypipe eval` takes them all
   samples: 20
   temperature: 0.6
 cluster:
+  divide: [generator.workers, generator.max_workers, learner.workers]
   placement_s: 3600  # A new node boots and installs the project first.

@@ -5,3 +5,5 @@ generator:
 learner:
   zero: 3
   micro_batch_tokens: 4096
+cluster:
+  divide: []  # It is sized for more than one machine.

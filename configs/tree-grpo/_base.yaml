@@ -69,4 +69,5 @@ eval:
   every: 60
   splits: [test]
 cluster:
+  divide: [generator.workers, generator.max_workers, learner.workers, retriever.gpus]
   placement_s: 3600  # A new node boots and installs the project first.

@@ -3,16 +3,36 @@
 from typing import Any
 
 from raypipe.config.recipe import Recipe
-from raypipe.models.architectures import kv_elements_per_token, layer_configs
 from raypipe.models.memory import LIGHT_PROCESS_BYTES, PROCESS_BYTES, Memory, ModelSize, on_device
 from raypipe.tasks.families import make_task
 
 _PUBLISHED_VERSIONS = 4  # The newest, one on its way in, and two that await evaluation.
+_STAGED_VERSIONS = 2  # On a node with vLLM: the one that is being loaded, and the next.
 _COPIES_WHILE_LOADING = 3  # transformers reads a layer's experts, stacks them, and joins the stacks.
+
+
+def version_bytes(model: ModelSize) -> int:
+    """Return the size of one published version of the weights."""
+    return model.trained * model.element_bytes
+
+
+def stored_bytes(model: ModelSize, has_learner: bool) -> int:
+    """Return the most bytes of weights in the object store of the driver's node.
+
+    The learner's ranks put their shares in their own node's store, so there a version is briefly held twice.
+    """
+    return (_PUBLISHED_VERSIONS + has_learner) * version_bytes(model)
+
+
+def staged_bytes(recipe: Recipe, model: ModelSize) -> int:
+    """Return the most bytes of weights in /dev/shm on each node of generators, outside the object store."""
+    return _STAGED_VERSIONS * version_bytes(model) if recipe.generator.engine == "vllm" else 0
 
 
 def generator_memory(recipe: Recipe, model: ModelSize) -> Memory:
     """Estimate a generator. On a GPU this is a minimum for vLLM, which fills `generator.gpu_memory`."""
+    from raypipe.models.architectures import kv_elements_per_token  # It imports torch, which is slow.
+
     cache = recipe.generator.cache_tokens * kv_elements_per_token(model.config)
     copied = model.adapted_experts if recipe.generator.engine == "torch" else 0
     held = (model.parameters + copied + cache) * model.element_bytes / recipe.generator.tensor_parallel
@@ -21,7 +41,9 @@ def generator_memory(recipe: Recipe, model: ModelSize) -> Memory:
 
 
 def learner_memory(recipe: Recipe, model: ModelSize) -> Memory:
-    """Estimate one learner rank: its weights, gradients, optimizer state and activations."""
+    """Estimate one learner rank: its weights, gradients, optimizer state, activations and snapshots."""
+    from raypipe.models.architectures import layer_configs
+
     config, ranks, layers = recipe.learner, recipe.learner.workers, layer_configs(model.config)
     copies = 2 if recipe.loss.kl and not recipe.model.lora else 1
     weights = copies * model.parameters * model.element_bytes / (ranks if config.zero == 3 else 1)
@@ -40,13 +62,15 @@ def learner_memory(recipe: Recipe, model: ModelSize) -> Memory:
         held += 2 * model.largest_layer * model.element_bytes
     offloaded = {"none": 0, "optimizer": optimizer, "all": optimizer + weights}[config.offload]
     starting = _host_bytes_to_start(recipe, model) if recipe.model.device == "cuda" else 0
-    return on_device(recipe.model.device, held - offloaded, on_host=offloaded + starting)
+    # Training goes on while the rank's share of the weights is published, and that of a checkpoint written.
+    snapshots = version_bytes(model) / ranks + optimizer
+    return on_device(recipe.model.device, held - offloaded, on_host=offloaded + max(starting, snapshots))
 
 
 def driver_memory(recipe: Recipe, model: ModelSize) -> Memory:
     """Estimate the driver's node: the driver, the light actors, the tools and the object store."""
     light = 8 + recipe.tools.workers + recipe.judges.workers
-    stored = _PUBLISHED_VERSIONS * model.trained * model.element_bytes + recipe.flow.max_queue_bytes
+    stored = stored_bytes(model, has_learner=False) + recipe.flow.max_queue_bytes
     services = make_task(recipe).services().values()
     in_tools = recipe.tools.workers * sum(each.memory().host for each in services if not each.resources())
     return Memory(PROCESS_BYTES + light * LIGHT_PROCESS_BYTES + stored + in_tools)

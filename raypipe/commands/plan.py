@@ -1,19 +1,21 @@
-"""Lists the resources that a recipe needs, and checks its data, storage and MLflow. Nothing is started."""
+"""Lists the resources that a recipe needs, and checks its data, hardware, storage and MLflow."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from raypipe.commands import memory
+from raypipe.commands import capacity, memory
 from raypipe.config.recipe import Recipe
 from raypipe.launch.earlier import has_records
 from raypipe.launch.inputs import check_learner_plugins, keep_earlier_rules, load_data, load_plugins
-from raypipe.launch.layout import Role, lay_out, this_machine
+from raypipe.launch.layout import Layout, Role, lay_out, this_machine
+from raypipe.launch.nodes import Cluster, lay_out_on
+from raypipe.launch.nvidia import check_driver
 from raypipe.launch.resuming import earlier_run, find_fork
 from raypipe.launch.submitted import check_lasting
 from raypipe.models.checks import check_model
-from raypipe.models.memory import Memory, model_size
+from raypipe.models.memory import Memory, ModelSize, model_size
 from raypipe.problem import Problem
 from raypipe.reporting.mlflow_store import check_store
 from raypipe.store.checkpoints import committed_steps
@@ -25,9 +27,10 @@ from raypipe.util.secrets import redact
 from raypipe.util.storage import Folder
 
 
-def make_plan(recipe: Recipe) -> dict[str, Any]:
+def make_plan(recipe: Recipe, cluster: Cluster | None = None) -> dict[str, Any]:
     """Run every check, even after one fails, and list the roles.
 
+    The plan is for `cluster`, or else for this machine, or else, if that is too small, for any cluster.
     A memory estimate that depends on a failed check is None.
     """
     checks: dict[str, dict[str, Any]] = {}
@@ -44,8 +47,7 @@ def make_plan(recipe: Recipe) -> dict[str, Any]:
 
     with suppress(InputError):  # The check of storage reports a run.dir that cannot be read.
         recipe = keep_earlier_rules(recipe)
-    # Allow more GPUs than this machine has, since the plan may be for a cluster.
-    layout = lay_out(recipe, this_machine(), can_grow=True)
+    layout, cluster, warnings = _lay_out(recipe, cluster)
     recipe, services = layout.recipe, make_task(layout.recipe).services()
     check("model", partial(_model, recipe))
     problems: list[Problem] = []
@@ -71,11 +73,18 @@ def make_plan(recipe: Recipe) -> dict[str, Any]:
     check("mlflow", partial(check_store, recipe.tracking))
 
     model = model_size(recipe.model) if checks["model"]["ok"] else None
-    has_inputs = all(each["ok"] for topic, each in checks.items() if topic not in ("storage", "mlflow"))
+    if all(each["ok"] for topic, each in checks.items() if topic not in ("storage", "mlflow")):
+        warnings += make_task(recipe).warnings(problems)
+    if any(role.gpus for role in layout.roles):
+        check("gpus", partial(_gpus, layout, model, cluster, warnings))
+    if model:
+        check("weights", partial(_object_store, layout, model, cluster, warnings))
     return {
         "ok": all(each["ok"] for each in checks.values()),
         "device": recipe.model.device,
         "engine": recipe.generator.engine,
+        "gpus": round(sum(role.min_workers * role.gpus for role in layout.roles), 2),
+        "division": layout.division,
         "roles": [
             _role(layout.generator, memory.generator_memory(recipe, model) if model else None),
             _role(layout.learner, memory.learner_memory(recipe, model) if model else None),
@@ -85,8 +94,37 @@ def make_plan(recipe: Recipe) -> dict[str, Any]:
             ),
         ],
         "checks": checks,
-        "warnings": make_task(recipe).warnings(problems) if has_inputs else [],
+        "warnings": warnings,
     }
+
+
+def _lay_out(recipe: Recipe, cluster: Cluster | None) -> tuple[Layout, Cluster | None, list[str]]:
+    """Return the layout, the cluster that it is for if that is known, and any warning about it."""
+    if cluster:
+        return lay_out_on(recipe, cluster), cluster, []
+    here = Cluster([this_machine()], is_local=True)
+    gpus, warnings = here.resources["GPU"], []
+    if not (recipe.cluster.divide and (recipe.cluster.gpus or 0) > gpus):
+        try:
+            return lay_out_on(recipe, here), here, []
+        except InputError as error:
+            warnings = [f"This plan is for a larger cluster. On this machine: {error}"] if gpus else []
+    return lay_out(recipe, here.resources, can_grow=True), None, warnings
+
+
+def _gpus(layout: Layout, model: ModelSize | None, cluster: Cluster | None, warnings: list[str]) -> str:
+    driver = check_driver() if cluster and cluster.nodes[0].get("GPU") else None
+    warnings += capacity.gpu_warnings(layout, model, cluster) if model else []
+    return driver or "no NVIDIA driver was checked here; each learner worker checks that of its node"
+
+
+def _object_store(layout: Layout, model: ModelSize, cluster: Cluster | None, warnings: list[str]) -> str:
+    if cluster and cluster.is_local:
+        store = {capacity.OBJECT_STORE: capacity.private_store_bytes(layout.recipe, model)}
+        cluster = Cluster([cluster.resources | store], is_local=True)
+    detail = capacity.check_object_store(layout, model, cluster)
+    warnings += capacity.store_warnings(layout, model, cluster)
+    return detail
 
 
 def _role(role: Role, need: Memory | None) -> dict[str, Any]:

@@ -197,10 +197,13 @@ def _parse_override(override: str) -> dict[str, Any]:
 def merge(base: Any, update: Any, place: str = "") -> Any:
     """Return `base` with `update` merged in recursively. `place` is their dotted path in the recipe.
 
-    A section whose `kind` changes loses the keys of other kinds, and those in `_TIED`.
+    A section whose `kind` changes loses the keys of other kinds, and those in `_TIED`. A key that
+    `update` sets is taken out of the base's `cluster.divide`.
     """
     if not (isinstance(base, dict) and isinstance(update, dict)):
         return update
+    if not place:
+        base = _without_dividing(base, update)
     place = _MEMBER.sub("", place)  # A member of a mix has the sections of a recipe.
     if place == ".loss" and "kind" in update:
         base = _default_kinds()["loss"] | base  # A clip range that was set with no kind is PPO's.
@@ -212,6 +215,14 @@ def merge(base: Any, update: Any, place: str = "") -> Any:
         if is_section and name in base.keys() & update.keys() and base[name] != update[name]:
             base = {key: value for key, value in base.items() if key not in tied}
     return base | {key: merge(base.get(key), value, f"{place}.{key}") for key, value in update.items()}
+
+
+def _without_dividing(base: dict[str, Any], update: dict[str, Any]) -> dict[str, Any]:
+    """Return `base` without those entries of `cluster.divide` that `update` gives a value."""
+    if not (isinstance(cluster := base.get("cluster"), dict) and isinstance(cluster.get("divide"), list)):
+        return base
+    given = [f"{name}.{key}" for name, keys in update.items() if isinstance(keys, dict) for key in keys]
+    return base | {"cluster": cluster | {"divide": [key for key in cluster["divide"] if key not in given]}}
 
 
 def _keys_of_other_kinds(section: str, kind: object) -> set[str]:

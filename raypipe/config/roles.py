@@ -23,6 +23,7 @@ _RENDERING_ARGUMENTS = re.compile(
     "messages|conversation|tools|chat_template|add_generation_prompt|continue_final_message|tokenize|return_.*"
 )
 Engine = Literal["auto", "torch", "vllm"]
+DividedKey = Literal["generator.workers", "generator.max_workers", "learner.workers", "retriever.gpus"]
 
 
 class LoraConfig(Section):
@@ -159,8 +160,10 @@ class LearnerConfig(Section):
 class ClusterConfig(Section):
     """See docs/cluster.md for placement and autoscaling."""
 
-    # the most that the fewest generators, the learner and a local judge or reward model take together
+    # the most for the fewest generators, the learner and local models; with `divide`, the retriever too
     gpus: PositiveInt | None = None
+    # keys that are changed to suit the GPUs, until you set them; see docs/cluster.md#dividing-the-gpus
+    divide: list[DividedKey] = []
     placement_s: PositiveFloat = 1800  # the longest that a role waits for a node
     scale_s: PositiveFloat = 120  # the time over which scaling is judged
     silence_s: PositiveFloat = 300  # a role that is silent for this long counts as dead

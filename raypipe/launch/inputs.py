@@ -32,6 +32,9 @@ from raypipe.tasks.user_code.loading import load_plugin, plugin_identity
 from raypipe.util.errors import InputError
 from raypipe.util.storage import open_bytes
 
+# The values of TGPR's published recipe that a resume may not change: in the first release, and now.
+_TGPR_CHANGES = {("flow", "max_staleness"): (1, 4), ("eval", "limit"): (None, 200)}
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -81,7 +84,8 @@ def keep_earlier_rules(recipe: Recipe) -> Recipe:
     """Return the recipe with the `matching` and `retriever.version` of any run or evaluation in `run.dir`.
 
     Their defaults differ between releases, and a run goes on as it began. A key that the recipe sets is kept.
-    If the file of `model.chat_template` is gone, the run's copy takes its place.
+    If the file of `model.chat_template` is gone, the run's copy takes its place. A run of TGPR's recipe keeps
+    the values that the recipe had when it began.
     """
     if not (earlier := recipe.run.dir and stored_recipe(recipe.run.dir)):
         return recipe
@@ -95,6 +99,10 @@ def keep_earlier_rules(recipe: Recipe) -> Recipe:
         kept["retriever"] = now.model_copy(update={"version": then.version})
     if recipe.model.chat_template and earlier.model.chat_template and _is_gone(recipe.model.chat_template):
         kept["model"] = recipe.model.model_copy(update={"chat_template": earlier.model.chat_template})
+    if recipe.env.kind == "code" and "divide" in recipe.cluster.model_fields_set:  # TGPR's published recipe
+        for (section, key), change in _TGPR_CHANGES.items():
+            if tuple(getattr(getattr(each, section), key) for each in (earlier, recipe)) == change:
+                kept[section] = getattr(recipe, section).model_copy(update={key: change[0]})
     return recipe.model_copy(update=kept)
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,12 +11,15 @@ from raypipe.config.method import LearnedRewardConfig
 from raypipe.config.recipe import Recipe
 from raypipe.config.roles import LlmJudgeConfig
 from raypipe.evaluation.maths import check_maths
+from raypipe.launch.division import divide_gpus, with_division
+from raypipe.launch.nvidia import check_driver
 from raypipe.services.base import Resources
 from raypipe.tasks.families import make_task
 from raypipe.util.errors import InputError
 
 # If the head node has this resource, each role has its own nodes, marked by the resource raypipe_ROLE.
 ROLE_NODES = "raypipe_roles"
+_WORKER_KEYS = {"generator.workers", "learner.workers"}
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
 
 
@@ -44,6 +47,9 @@ class Role:
         amounts = {"CPU": self.cpus, "GPU": self.gpus, **self.node_kind}
         return {name: amount for name, amount in amounts.items() if amount}
 
+    def describe_needs(self) -> str:
+        return " and ".join(f"{amount:g} {name}" for name, amount in self.needs.items())
+
     def threads(self, cores: float) -> int:
         """Return the number of threads for one worker, on a node with this many cores."""
         return max(1, int(cores) // (1 + self.neighbours) // min(self.min_workers, 8))
@@ -58,6 +64,12 @@ class Layout:
     generator: Role
     learner: Role
     served: dict[str, Role]  # the services on Ray Serve, by their recipe section
+    division: dict[str, int] = field(default_factory=dict)  # the values chosen for keys of `cluster.divide`
+    learner_goes_first: bool = False  # whether other roles must wait until the learner has been placed
+
+    @property
+    def roles(self) -> list[Role]:
+        return [self.generator, self.learner, *self.served.values()]
 
 
 def lay_out(recipe: Recipe, resources: Mapping[str, float], can_grow: bool, trains: bool = True) -> Layout:
@@ -67,10 +79,15 @@ def lay_out(recipe: Recipe, resources: Mapping[str, float], can_grow: bool, trai
     """
     gpus = int(resources.get("GPU", 0))
     recipe = _with_devices(recipe, "cuda" if gpus else "cpu")
+    available = math.inf if can_grow else gpus
+    division = _division(recipe, available, ROLE_NODES in resources, trains)
+    recipe = with_division(recipe, division)
     generator, learners = recipe.generator, recipe.learner.workers if trains else 0
-    services = make_task(recipe).services(trains)
-    served = {section: needs for section, service in services.items() if (needs := service.resources())}
-    share = _gpu_share(recipe, learners, served, math.inf if can_grow else gpus)
+    services, served = make_task(recipe).services(trains), _served(recipe, trains)
+    # The retriever's GPUs count against `cluster.gpus` only where the workers are chosen here.
+    if division.keys() & _WORKER_KEYS and ROLE_NODES not in resources:
+        available = min(available, recipe.cluster.gpus or math.inf)
+    share = _gpu_share(recipe, learners, served, available)
     if 0 < share < 1:
         # vLLM measures what is free on the whole GPU, so beside another role its cache is sized in tokens.
         recipe = recipe.model_copy(update={"generator": generator.model_copy(update={"gpu_memory": None})})
@@ -105,7 +122,19 @@ def lay_out(recipe: Recipe, resources: Mapping[str, float], can_grow: bool, trai
         Role("generator", *min_max, cpus, generator_gpus, nodes("generator"), int(trains)),
         Role("learner", learners, learners, cpus, share, nodes("learner")),
         {section: role_of(services[section].name, needs) for section, needs in served.items()},
+        division,
     )
+
+
+def sizing_keys(recipe: Recipe, trains: bool) -> str:
+    """Return the keys that decide how much the roles ask for, with their values, for a message."""
+    keys = {f"{section}.gpus": needs.gpus for section, needs in _served(recipe, trains).items() if needs.gpus}
+    keys["generator.workers"] = recipe.generator.workers
+    if recipe.generator.tensor_parallel > 1:
+        keys["generator.tensor_parallel"] = recipe.generator.tensor_parallel
+    if trains:
+        keys["learner.workers"] = recipe.learner.workers
+    return ", ".join(f"{key} = {value}" for key, value in keys.items())
 
 
 def settle_judge(config: LlmJudgeConfig, device: str) -> LlmJudgeConfig:
@@ -138,12 +167,34 @@ def _engine(choice: str, device: str, tensor_parallel: int = 1) -> str:
     return "vllm" if device == "cuda" and (tensor_parallel > 1 or find_spec("vllm")) else "torch"
 
 
+def _served(recipe: Recipe, trains: bool) -> dict[str, Resources]:
+    services = make_task(recipe).services(trains)
+    return {section: needs for section, service in services.items() if (needs := service.resources())}
+
+
+def _division(recipe: Recipe, available: float, has_role_nodes: bool, trains: bool) -> dict[str, int]:
+    """Return the values for `cluster.divide`, once the services that cannot be divided have their GPUs."""
+    if recipe.model.device != "cuda":
+        return {}
+    served, limit = _served(recipe, trains), recipe.cluster.gpus or math.inf
+    own = sum(needs.gpus for needs in served.values())
+    models = sum(needs.device == "cuda" for needs in served.values())
+    if has_role_nodes:  # The retriever's nodes are of no use to another role, and may have small GPUs.
+        return divide_gpus(recipe, min(available - own, limit) - models, 0, trains)
+    workers = recipe.generator.workers * recipe.generator.tensor_parallel + trains * recipe.learner.workers
+    if _WORKER_KEYS.isdisjoint(recipe.cluster.divide) and workers + models >= limit:
+        limit = math.inf  # The user's own workers take all of it, so the retriever was not meant to count.
+    retriever = served["retriever"].gpus if "retriever" in served else 0
+    return divide_gpus(recipe, min(available, limit) - (own - retriever) - models, retriever, trains)
+
+
 def _gpu_share(recipe: Recipe, learners: int, served: Mapping[str, Resources], gpus: float) -> float:
     """Return the part of a GPU that each worker gets: 0 on a CPU, and under 1 when there are too few."""
     for section, needs in served.items():
         if needs.gpus > gpus:
             raise InputError(f"{section}.gpus is {needs.gpus}, but there are {gpus} GPUs. Lower it.")
         gpus -= needs.gpus
+    own = sum(needs.gpus for needs in served.values())
     gpus = min(gpus, recipe.cluster.gpus or math.inf)
     models = [section for section, needs in served.items() if needs.device == "cuda"]
     if recipe.model.device != "cuda":
@@ -156,8 +207,9 @@ def _gpu_share(recipe: Recipe, learners: int, served: Mapping[str, Resources], g
         return 1
     if gpus == 0 or learners > 1 or generator.tensor_parallel > 1:  # NCCL cannot put two ranks on one GPU.
         raise InputError(
-            f"The generators{', the judge' if models else ''} and the learner need {needed} GPUs, and do not "
-            f"fit on {gpus} GPUs. Lower generator.workers or learner.workers, or set model.device=cpu."
+            f"The roles need {needed + own} GPUs, and do not fit on {gpus + own} GPUs. They have "
+            f"{sizing_keys(recipe, learners > 0)}{''.join(f', and one GPU for {each}' for each in models)}. "
+            "Lower those, or set model.device=cpu."
         )
     return math.floor(1000 / math.ceil(needed / gpus)) / 1000
 
@@ -173,7 +225,9 @@ def this_machine() -> dict[str, float]:
 
 
 def check_installed(layout: Layout) -> None:
-    """Raise InputError if the run needs vLLM or math-verify, and that is not installed."""
+    """Raise InputError if the run needs vLLM, math-verify or a newer NVIDIA driver, and that is missing."""
+    if layout.is_local and any(role.gpus for role in layout.roles):
+        check_driver()
     if layout.recipe.is_maths:
         check_maths()
     check_engine("generator", layout.recipe.generator.engine)

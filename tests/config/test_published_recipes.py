@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from raypipe.config.loading import load_recipe, shipped_recipes
+from raypipe.launch.inputs import keep_earlier_rules
 from raypipe.launch.layout import lay_out
 
 NODES = yaml.safe_load((Path(__file__).parents[2] / "cluster.yaml").read_text())["available_node_types"]
@@ -122,10 +123,32 @@ def test_the_weights_and_the_index_leave_room_on_their_gpus(name):
 
 def test_the_lora_recipe_shares_one_gpu_and_reads_the_prepared_files():
     recipe, prepared = load_recipe("lora"), load_recipe("hotpotqa")
-    assert recipe.model.lora and recipe.cluster.gpus == 1 and recipe.retriever.kind == "bm25"
+    assert recipe.model.lora and recipe.retriever.kind == "bm25"
     assert (recipe.generator.workers, recipe.learner.workers) == (1, 1)
     assert lay_out(recipe, {"GPU": 1}, can_grow=False).recipe.generator.gpu_memory is None
     assert recipe.data == prepared.data
+
+
+@pytest.mark.parametrize("name", ["tgpr/qwen2.5-7b", "tgpr/qwen2.5-7b-grpo"])
+def test_tgpr_lets_a_long_search_finish_and_evaluates_a_sample_while_it_trains(name):
+    recipe = load_recipe(name)
+    assert recipe.flow.max_staleness >= 4
+    assert recipe.eval.limit_of("test") * recipe.eval.samples <= 5000
+    # At most 160 programs of 1,024 tokens and as much feedback, with 16 bytes for each token.
+    waiting = recipe.flow.max_staleness * recipe.flow.groups_per_step
+    assert waiting * 160 * 2048 * 16 < recipe.flow.max_queue_bytes
+
+
+@pytest.mark.parametrize(("overrides", "staleness"), [([], 1), (["flow.max_staleness=2"], 2)])
+def test_a_run_of_tgpr_from_the_first_release_keeps_its_staleness_and_its_whole_evaluation(
+    tmp_path, overrides, staleness
+):
+    then = load_recipe("tgpr/qwen2.5-7b", ["flow.max_staleness=1", "eval.limit=null"]).model_dump(mode="json")
+    del then["cluster"]["divide"]
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(then))
+    (tmp_path / "summary.json").write_text("{}")
+    now = keep_earlier_rules(load_recipe("tgpr/qwen2.5-7b", [f"run.dir={tmp_path}", *overrides]))
+    assert (now.flow.max_staleness, now.eval.limit) == (staleness, None)
 
 
 @pytest.mark.parametrize("name", BAPO)
