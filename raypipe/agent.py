@@ -1,9 +1,10 @@
 """The agent loop, shared by training and evaluation."""
 
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from raypipe.problem import Problem
 from raypipe.protocols.engine import Completion, Engine, Request
@@ -13,6 +14,14 @@ from raypipe.util.errors import EngineFailure, RunError
 from raypipe.util.seeds import derive_seed
 
 
+@dataclass
+class AgentLog:
+    """What an agent has sampled so far, in episodes that may not have ended."""
+
+    versions: Counter[int] = field(default_factory=Counter)  # the number of tokens from each version
+    nodes: list[Node] = field(default_factory=list)  # for the actions that have been carried out
+
+
 @dataclass(frozen=True)
 class Agent:
     """A policy in an environment: it alternates between sampling an action and carrying it out."""
@@ -20,7 +29,7 @@ class Agent:
     engine: Engine
     env: Environment
     temperature: float
-    log: list[Node] | None = None  # If given, every node that the agent makes is added to it.
+    log: AgentLog | None = None
 
     @asynccontextmanager
     async def on(self, problem: Problem, seed: int) -> AsyncIterator["Agent"]:
@@ -39,6 +48,8 @@ class Agent:
             started_at = time.time()
             completion = await self._generate(request)
             generated_at = time.time()
+            if self.log:
+                self.log.versions.update(completion.versions)
             outcome = await self.env.step(problem, nodes, completion.ids)
             node = Node(
                 action_ids=completion.ids,
@@ -51,8 +62,8 @@ class Agent:
                 context_kept=outcome.context_kept,
             )
             nodes.append(node)
-            if self.log is not None:
-                self.log.append(node)
+            if self.log:
+                self.log.nodes.append(node)
             if outcome.done:
                 return nodes[len(path) :]
 

@@ -20,7 +20,7 @@ from actors.workers.events import GeneratorLinks
 from actors.workers.follower import WeightFollower
 from actors.workers.queue import Queue, Work
 from actors.workers.tools import call_through
-from raypipe.agent import Agent
+from raypipe.agent import Agent, AgentLog
 from raypipe.evaluation.predictions import Prediction
 from raypipe.flow.timing import Timing
 from raypipe.launch.layout import Layout
@@ -48,6 +48,7 @@ from raypipe.util.streams import redact_streams
 T = TypeVar("T")
 
 _POLL_S = 20.0
+_ABANDONED = 0  # A deadline that is long past.
 
 
 class Generator:
@@ -70,7 +71,7 @@ class Generator:
         self._has_failed = asyncio.Event()
         self._failure: BaseException | None = None
         self._growing: set[asyncio.Future[None]] = set()
-        self._abandonable: dict[asyncio.Timeout, list[Node]] = {}  # each group's deadline, and its nodes
+        self._abandonable: dict[asyncio.Timeout, AgentLog] = {}  # by each group's deadline
         self._following: asyncio.Future[None] | None = None
         self._question_slots = asyncio.Semaphore(recipe.eval.concurrency or self._config.max_groups)
 
@@ -240,42 +241,40 @@ class Generator:
 
     def _abandon_stale_groups(self) -> None:
         """End the deadline of each group that the engine's new weights show to be too old to be trained."""
-        for deadline, nodes in self._abandonable.items():
-            if self._is_stale(nodes) and not deadline.expired():
-                deadline.reschedule(0)
-
-    def _is_stale(self, nodes: list[Node]) -> bool:
         oldest_allowed = self._engine.version - self._layout.recipe.flow.max_staleness
-        return any(node.versions[0] < oldest_allowed for node in nodes)
+        for deadline, log in self._abandonable.items():
+            if any(version < oldest_allowed for version in log.versions) and not deadline.expired():
+                deadline.reschedule(_ABANDONED)
 
     async def _grow(self, work: Work) -> None:
-        problem, lease, nodes = work.problem, work.lease, list[Node]()
-        agent = Agent(self._engine, self._env, self._config.temperature, nodes)
+        problem, lease, log = work.problem, work.lease, AgentLog()
+        agent = Agent(self._engine, self._env, self._config.temperature, log)
         deadline = asyncio.timeout(self._lease_s)
         try:
             async with deadline:
-                self._abandonable[deadline] = nodes if lease.may_abandon else []
                 seed = derive_seed(self._seed, "group", lease.ticket, lease.redraws)
-                async with agent.on(problem, seed) as agent:
-                    trees = await self._expansion.grow(agent, problem, seed)
-                self._abandonable[deadline], self._has_worked = [], True
+                self._abandonable |= {deadline: log} if lease.may_abandon else {}
+                try:
+                    async with agent.on(problem, seed) as agent:
+                        trees = await self._expansion.grow(agent, problem, seed)
+                finally:
+                    self._abandonable.pop(deadline, None)
+                self._has_worked = True
                 group = Group(lease.ticket, problem.dataset, problem.id, work.epoch, trees)
                 arguments = work, to_stream(group), Timing.of(group)
                 await ask("judge", next(self._judges), "judge", *arguments, seconds=self._timeout_s)
         except (InputError, RunError, EngineFailure):
             raise
         except Exception as error:
-            self._abandonable[deadline] = []
-            if deadline.when() == 0:
-                await self._within("the queue", self._queue.give_back.remote([lease], self._task.cost(nodes)))
+            if deadline.when() == _ABANDONED:
+                cost = self._task.cost(log.nodes) | {"generated_tokens": log.versions.total()}
+                await self._within("the queue", self._queue.give_back.remote([lease], cost))
             elif deadline.expired():
                 print(f"Gave up on problem {problem.id} of {problem.dataset}: its lease has expired.")
             elif is_death(error):
                 raise
             else:
                 await self._within("the queue", self._report_failure(work, error))
-        finally:
-            del self._abandonable[deadline]
 
     def _report_failure(self, work: Work, error: Exception) -> Any:
         cause = getattr(error, "cause", error)  # Without the traceback that Ray adds.

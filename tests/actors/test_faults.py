@@ -1,12 +1,15 @@
 """Deliberate faults, in the real training loop in one process. tests/jobs has them on Ray."""
 
 import asyncio
+import errno
 import itertools
+import threading
 
 import pytest
+import torch
 
 from actors.driver.run import run_recipe
-from actors.workers import judge
+from actors.workers import judge, publisher
 from raypipe.config.loading import load_recipe
 from raypipe.engines import torch_engine
 from raypipe.engines.sampling import sample
@@ -112,3 +115,40 @@ def test_a_fork_keeps_adams_moments_unless_it_rescales_the_gradient(train, tmp_p
         state = dict(StoredRun(str(tmp_path / name)).checkpoints()[0].tensors())
         assert state["updates"] == updates
         assert any(value.any() for key, value in state.items() if key.startswith("exp_avg")) == bool(updates)
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_which_holds_the_weights_of_its_own_step(
+    train, tmp_path, monkeypatch
+):
+    step, write, weights, is_ahead = Learner.step, publisher.write_share, [], threading.Event()
+
+    def recording(self, groups, lr):
+        result = step(self, groups, lr)
+        weights.append({name: value.clone() for name, value in self.weights()})
+        if len(weights) == 4:
+            assert not StoredRun(str(tmp_path / "run")).checkpoints()
+            is_ahead.set()
+        return result
+
+    monkeypatch.setattr(Learner, "step", recording)
+    monkeypatch.setattr(publisher, "write_share", lambda *given: is_ahead.wait(60) and write(*given))
+    train("run.checkpoint_every=2", "flow.groups_per_step=1")
+    checkpoints = StoredRun(str(tmp_path / "run")).checkpoints()
+    torch.testing.assert_close([dict(each.weights()) for each in checkpoints], weights[1::2], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("work", ["send_share", "write_share"])
+def test_an_error_in_the_background_ends_the_run_and_leaves_the_last_checkpoint(
+    train, tmp_path, monkeypatch, work
+):
+    real = getattr(publisher, work)
+
+    def full_at_step_two(place, step, *rest):
+        if step == 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(place, step, *rest)
+
+    monkeypatch.setattr(publisher, work, full_at_step_two)
+    with pytest.raises(RunError, match="The disk is full"):
+        train("run.checkpoint_every=1", "flow.groups_per_step=1")
+    assert [each.step for each in StoredRun(str(tmp_path / "run")).checkpoints()] == [1]

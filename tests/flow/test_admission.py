@@ -266,3 +266,38 @@ def test_barred_problems_are_dropped_and_others_take_their_place():
     while not flow.batch():
         finish(flow, lease_all(flow))
     assert (flow.batch(), flow.ledger.dropped) == ([0, 2], {1: "a reason"})
+
+
+def test_only_tickets_for_the_last_batch_in_flight_need_the_newest_weights():
+    """Otherwise generators with a backlog would stand idle while new weights are on their way."""
+    flow = admission(size=2, staleness=2)
+    for _ in range(3):
+        finish(flow, [flow.lease(0), flow.lease(0)])
+        train(flow)
+    leases = lease_all(flow)
+    assert [lease.min_version for lease in leases] == [1, 1, 2, 2, 3, 3]
+    finish(flow, leases)
+    assert ([train(flow) for _ in range(3)], flow.counts["stale"]) == ([[6, 7], [8, 9], [10, 11]], 0)
+
+
+def test_an_abandoned_group_is_paid_for_and_awaited_once_but_one_that_hangs_is_not_awaited_again():
+    flow = admission(size=1, staleness=1, lease_s=10)
+    slow = flow.lease(0)
+    for _ in range(2):
+        finish(flow, [flow.lease(0)])
+        train(flow)
+    flow.give_back(slow, {"generated_tokens": 7})
+    again, other = lease_all(flow)
+    finish(flow, [other])
+    train(flow)
+    finish(flow, lease_all(flow))
+    assert (again.ticket, again.min_version, flow.counts["stale"], flow.batch()) == (0, 2, 1, None)
+    flow.expire(10)
+    (last,) = lease_all(flow, now=10)
+    assert (again.may_abandon, last.may_abandon, train(flow), flow.ledger.oldest_resampling()) == (
+        True,
+        False,
+        [4],
+        None,
+    )
+    assert flow.ledger.open[0].cost == {"generated_tokens": 7}

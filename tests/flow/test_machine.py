@@ -55,6 +55,11 @@ class Flow(RuleBasedStateMachine):
         lease = self.leases[-1 - which % len(self.leases)]
         self.flow.crash(lease, "judge") if how == "crash" else self.flow.fail(lease, how, how == "outage")
 
+    @has_leases
+    @rule(which=any_one, cost=st.sampled_from([None, {"tokens": 1}]))
+    def give_back(self, which, cost):
+        self.flow.give_back(self.leases[-1 - which % len(self.leases)], cost)
+
     @rule(holder=st.integers(0, 1))
     def lose_a_generator(self, holder):
         self.flow.release(name := str(self.holders[holder]))
