@@ -4,6 +4,8 @@ import os
 import re
 import tempfile
 import textwrap
+from functools import cache
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,7 @@ from raypipe.models.configs import model_class
 from raypipe.models.hub import fetch_model
 from raypipe.models.loading import pick_device, pick_dtype
 from raypipe.util.errors import InputError, first_line
+from raypipe.util.reaper import Reaper
 
 if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -100,9 +103,20 @@ def start_vllm(
         # Every weight comes in an update. Starting from random ones exposes a failed load.
         settings |= {"model": str(scratch / "model"), "load_format": "dummy"}
     try:
-        return AsyncLLM.from_engine_args(AsyncEngineArgs(**settings))
+        with _reaper().marking():
+            return AsyncLLM.from_engine_args(AsyncEngineArgs(**settings))
     except Exception as error:  # Each model checks its own settings, and may raise anything.
         raise cannot_run(model.name, error, scratch) from error
+
+
+@cache
+def _reaper() -> Reaper:
+    """Return the reaper that kills vLLM's processes once this one has ended.
+
+    vLLM's engine core does not notice that its parent was killed, and would keep the GPU's memory.
+    """
+    resource_tracker.ensure_running()  # Started now it has no mark, so it lives to free their shared memory.
+    return Reaper()
 
 
 def cannot_run(name: str, error: Exception, scratch: Path) -> Exception:

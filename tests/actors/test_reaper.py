@@ -20,7 +20,7 @@ def orphan():
     return subprocess.check_output(command, shell=True, start_new_session=True, text=True).strip()
 """
 ALONE = """
-from actors.runtime.reaper import Reaper
+from raypipe.util.reaper import Reaper
 reaper = Reaper()
 with reaper.marking():
     ours = orphan()
