@@ -79,6 +79,9 @@ def measure(generators: int, steps: int, folder: str) -> dict[str, float]:
     return {
         "share_of_ideal": simulated.STEP_S / fmean(step["time/step_s"] for step in seen[2:]),
         "waiting_s": fmean(step["time/wait_s"] for step in seen[2:]),
+        "share_outside_training_and_waiting": fmean(
+            1 - (step["time/learn_s"] + step["time/wait_s"]) / step["time/step_s"] for step in seen[2:]
+        ),
         "cpu_ms_a_group": sum(cost.values()),
         **{f"of_which_{role}": value for role, value in cost.items()},
     }

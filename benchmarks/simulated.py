@@ -11,6 +11,7 @@ from actors.workers.events import GeneratorLinks, LearnerLinks
 from actors.workers.generator import Generator
 from raypipe.agent import Agent
 from raypipe.launch.layout import Layout
+from raypipe.learning.shortcuts import Shortcuts
 from raypipe.problem import Problem
 from raypipe.protocols.engine import NO_WEIGHTS
 from raypipe.tasks.base import Task
@@ -24,7 +25,7 @@ _TOKENS = random.Random(0).choices(range(49_000), k=100_000)
 
 
 class SleepingEngine:
-    version = NO_WEIGHTS
+    version, paused_s = NO_WEIGHTS, 0.0
 
     async def update_weights(self, version: int, buckets: Any, probe: None) -> None:
         assert sum([value.nbytes async for bucket in buckets for value in bucket.values()]) == WEIGHT_BYTES
@@ -69,6 +70,8 @@ class Generators:
 
 
 class SleepingLearner:
+    shortcuts = Shortcuts(0)
+
     def __init__(self, *_: Any) -> None:
         import torch
 
@@ -76,7 +79,7 @@ class SleepingLearner:
 
     def step(self, groups: Any, lr: float) -> dict[str, float]:
         time.sleep(STEP_S)
-        return {"nonfinite": 0}
+        return {"nonfinite": 0, "sampler_gap": 0.0}
 
     def weights(self) -> Iterator[Any]:
         return iter(self._weights.items())

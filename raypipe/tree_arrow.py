@@ -1,7 +1,10 @@
 """Converts groups to and from Arrow tables with a row for each node, for the object store and Parquet."""
 
 import json
+import struct
 from collections.abc import Iterable
+from itertools import accumulate, pairwise
+from operator import attrgetter
 from typing import Any
 
 import pyarrow as pa
@@ -34,68 +37,88 @@ SCHEMA = pa.schema(
     metadata={"raypipe.format": "1"},
 )
 
+# The columns that hold a number for each token, with its code in `struct`.
+_TOKEN_COLUMNS = {"action_ids": "i", "logprobs": "f", "versions": "i", "observation_ids": "i"}
+_NODE_FIELDS = [name for name in Node.__dataclass_fields__ if name in SCHEMA.names]
+
 
 def to_table(groups: Iterable[Group]) -> pa.Table:
-    rows = [
-        vars(node)
-        | {
-            "step": group.step,
-            "epoch": group.epoch,
-            "group": group.id,
-            "dataset": group.dataset,
-            "problem_id": group.problem_id,
-            "tree": tree_id,
-            "node": node_id,
-            "origin": tree.origin,
-            "info": json.dumps(node.info),
-        }
-        for group in groups
-        for tree_id, tree in enumerate(group.trees)
-        for node_id, node in enumerate(tree.nodes)
-    ]
-    return pa.Table.from_pylist(rows, schema=SCHEMA)
+    places, nodes = [], []
+    for group in groups:
+        for tree_id, tree in enumerate(group.trees):
+            about = (group.step, group.epoch, group.id, group.dataset, group.problem_id, tree_id, tree.origin)
+            places += [(*about, node_id) for node_id in range(len(tree.nodes))]
+            nodes += tree.nodes
+    names = ("step", "epoch", "group", "dataset", "problem_id", "tree", "origin", "node")
+    columns = {name: [place[index] for place in places] for index, name in enumerate(names)}
+    columns |= {name: list(map(attrgetter(name), nodes)) for name in _NODE_FIELDS}
+    return pa.Table.from_arrays([_array(field, columns[field.name]) for field in SCHEMA], schema=SCHEMA)
 
 
 def from_table(table: pa.Table) -> list[Group]:
     """Rebuild the groups from a table whose rows are in the order that `to_table` wrote them."""
+    columns = {
+        name: _values(name, column) for name, column in zip(table.column_names, table.columns, strict=True)
+    }
+    fields = [name for name in _NODE_FIELDS if name in columns]
     groups: list[Group] = []
-    columns = [_values(column) for column in table.columns]
-    names = table.column_names
-    for row in (dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)):
-        if row["node"] == 0:
-            if row["tree"] == 0:
-                groups.append(
-                    Group(row["group"], row["dataset"], row["problem_id"], row["epoch"], [], row["step"])
-                )
-            groups[-1].trees.append(Tree([], row["origin"]))
-        groups[-1].trees[-1].nodes.append(_node(row))
+    for row, values in enumerate(zip(*map(columns.get, fields), strict=True)):
+        if columns["node"][row] == 0:
+            if columns["tree"][row] == 0:
+                about = (columns[name][row] for name in ("group", "dataset", "problem_id", "epoch"))
+                groups.append(Group(*about, [], columns["step"][row]))
+            groups[-1].trees.append(Tree([], columns["origin"][row]))
+        groups[-1].trees[-1].nodes.append(Node(**dict(zip(fields, values, strict=True))))
     return groups
 
 
 def to_stream(group: Group) -> bytes:
-    """Serialize a group as an Arrow IPC stream, for the object store.
+    """Serialize a group as an Arrow record batch of `SCHEMA`, to pass between actors.
 
     Ray takes forty times as long to serialize the table itself.
     """
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, SCHEMA) as stream:
-        stream.write(to_table([group]))
-    return sink.getvalue().to_pybytes()
+    (batch,) = to_table([group]).to_batches()
+    return batch.serialize().to_pybytes()
 
 
 def from_streams(streams: Iterable[bytes]) -> list[Group]:
     """Rebuild the groups that `to_stream` serialized."""
-    batches = [batch for stream in streams for batch in pa.ipc.open_stream(stream)]
+    batches = [pa.ipc.read_record_batch(pa.py_buffer(stream), SCHEMA) for stream in streams]
     return from_table(pa.Table.from_batches(batches, SCHEMA).combine_chunks())
 
 
-def _values(column: pa.ChunkedArray) -> list[Any]:
-    if not pa.types.is_list(column.type):
-        return column.to_pylist(maps_as_pydicts="strict")
+def with_rewards(stream: bytes, group: Group) -> bytes:
+    """Return a group's stream with the rewards and notes that it has now, and its tokens untouched."""
+    batch = pa.ipc.read_record_batch(pa.py_buffer(stream), SCHEMA)
+    for name in ("reward", "reward_parts", "info"):
+        field, values = SCHEMA.field(name), list(map(attrgetter(name), group.nodes()))
+        batch = batch.set_column(SCHEMA.get_field_index(name), field, _array(field, values))
+    return batch.serialize().to_pybytes()
+
+
+def _array(field: pa.Field, values: list[Any]) -> pa.Array:
+    if field.name == "info":
+        return pa.array(list(map(json.dumps, values)), field.type)
+    if not (code := _TOKEN_COLUMNS.get(field.name)):
+        return pa.array(values, field.type)
+    # `struct` packs numbers three times as fast as Arrow converts them.
+    offsets = [0, *accumulate(map(len, values))]
+    packed = b"".join([struct.pack(f"{len(each)}{code}", *each) for each in values])
+    flat = pa.Array.from_buffers(field.type.value_type, offsets[-1], [None, pa.py_buffer(packed)])
+    starts = pa.py_buffer(struct.pack(f"{len(offsets)}i", *offsets))
+    return pa.Array.from_buffers(field.type, len(values), [None, starts], children=[flat])
+
+
+def _values(name: str, column: pa.ChunkedArray) -> list[Any]:
+    if name == "info":
+        return list(map(json.loads, column.to_pylist()))
+    if name == "reward_parts":
+        return [None if pairs is None else dict(pairs) for pairs in column.to_pylist()]
+    if name not in _TOKEN_COLUMNS:
+        return column.to_pylist()
     # Convert through NumPy, since `to_pylist` first creates an Arrow scalar for each token.
-    return [each.tolist() for each in column.to_numpy()]
-
-
-def _node(row: dict[str, Any]) -> Node:
-    fields = {name: row[name] for name in Node.__dataclass_fields__ if name in row}
-    return Node(**fields | {"info": json.loads(row["info"])})
+    lists = []
+    for chunk in column.chunks:
+        flat = chunk.values.to_numpy()
+        lists += [flat[start:end].tolist() for start, end in pairwise(chunk.offsets.to_pylist())]
+    return lists

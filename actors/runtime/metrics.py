@@ -76,11 +76,12 @@ class Activity:
         self._metrics, self._role = Metrics(run), role
         self._doing: str | None = None
 
-    def __call__(self, doing: str, detail: object = "") -> None:
+    def __call__(self, doing: str, detail: object = "", is_logged: bool = True) -> None:
         if doing == self._doing:
             return
         if self._doing:
             self._metrics.set("activity", 0, role=self._role, doing=self._doing)
         self._metrics.set("activity", 1, role=self._role, doing=doing)
         self._doing = doing
-        print(f"{self._role}: {doing} {detail}".rstrip(), flush=True)
+        if is_logged:
+            print(f"{self._role}: {doing} {detail}".rstrip(), flush=True)

@@ -237,7 +237,9 @@ class Generator:
 
     def _update_activity(self) -> None:
         if not (self._failure or self._is_retiring or self._weights.is_held):
-            self._activity("sampling" if self._growing else "waiting for work")
+            # The log would get these two for every few groups, so it gets only the first.
+            doing = "sampling" if self._growing else "waiting for work"
+            self._activity(doing, is_logged=not self._has_worked)
 
     def _abandon_stale_groups(self) -> None:
         """End the deadline of each group that the engine's new weights show to be too old to be trained."""

@@ -1,11 +1,12 @@
 """A judge: scores finished groups and passes them to the queue."""
 
+import asyncio
 import time
 from dataclasses import replace
 
 from ray.actor import ActorHandle
 
-from actors.workers.queue import Queue, Work
+from actors.workers.queue import Queue, Queued, Scored, Work
 from raypipe.config.recipe import Recipe
 from raypipe.flow.admission import Result
 from raypipe.flow.timing import Timing
@@ -13,8 +14,12 @@ from raypipe.protocols.reward import score_group
 from raypipe.services.base import Calls
 from raypipe.tasks.answers.boundary import is_barren
 from raypipe.tasks.families import make_task
-from raypipe.tree_arrow import from_streams, to_stream
+from raypipe.tree_arrow import from_streams, with_rewards
+from raypipe.util.batching import Batcher
 from raypipe.util.streams import redact_streams
+
+_GATHER_S = 0.05
+_MAX_GATHERED = 256
 
 
 class Judge:
@@ -24,13 +29,20 @@ class Judge:
         redact_streams()
         self._task, self._queue = make_task(recipe), queue
         self._reward = self._task.make_reward(scorers)
+        self._submit = Batcher(self._submit_together, _MAX_GATHERED)
 
     async def judge(self, work: Work, stream: bytes, timing: Timing) -> None:
         """Score the group in an Arrow stream, and submit it to the queue."""
         started = time.monotonic()
         (group,) = from_streams([stream])
         await score_group(self._reward, work.problem, group)
-        stream = to_stream(group)
+        stream = with_rewards(stream, group)
         result = Result(group.oldest_version(), len(stream), is_barren(group), self._task.cost(group.nodes()))
         timing = replace(timing, judging=time.monotonic() - started)
-        await self._queue.submit.remote(work.lease, stream, result, timing)
+        await self._submit((work.lease, result, Queued(stream, timing)))
+
+    async def _submit_together(self, scored: list[Scored]) -> list[None]:
+        """Submit groups in one call, and then let more gather: a call costs more than a group does."""
+        await self._queue.submit.remote(scored)
+        await asyncio.sleep(_GATHER_S)
+        return [None] * len(scored)

@@ -46,6 +46,9 @@ class Queued:
     timing: Timing
 
 
+Scored = tuple[Lease, Result, Queued]
+
+
 @dataclass(frozen=True)
 class Batch:
     """The groups of one training step."""
@@ -114,11 +117,12 @@ class Queue:
             for lease in leases:
                 self._admission.give_back(lease, stale_cost)
 
-    async def submit(self, lease: Lease, stream: bytes, result: Result, timing: Timing) -> None:
-        """Keep a scored group, unless its lease is no longer valid."""
+    async def submit(self, scored: list[Scored]) -> None:
+        """Keep each scored group whose lease is still valid."""
         async with self._changing():
-            if self._admission.complete(lease, result):
-                self._groups[lease.ticket] = Queued(stream, timing)
+            for lease, result, queued in scored:
+                if self._admission.complete(lease, result):
+                    self._groups[lease.ticket] = queued
 
     async def fail(self, lease: Lease, reason: str, retry: bool, is_unscored: bool) -> None:
         problem, _ = self._order[lease.ticket]

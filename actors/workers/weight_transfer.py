@@ -1,5 +1,6 @@
 """Weights to and from the store, as NumPy arrays, which Ray shares without copying."""
 
+import asyncio
 import warnings
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any
@@ -9,11 +10,10 @@ import torch
 from ray.actor import ActorHandle
 from torch import Tensor
 
-from actors.runtime.waiting import get_within, within
+from actors.runtime.waiting import get_within
 from actors.workers.weights import WeightStore
 from raypipe.models.buckets import in_buckets
 from raypipe.protocols.engine import Probe
-from raypipe.util.concurrency import together
 
 _BUCKETS_IN_FLIGHT = 4
 
@@ -57,7 +57,7 @@ async def fetch(buckets: list[ray.ObjectRef], seconds: float) -> AsyncIterator[d
 
     The tensors are views of the node's object store, so its generators share one copy.
     """
-    for arrays in await within(seconds, "the buckets of the weights", together(buckets)):
+    for arrays in await asyncio.to_thread(get_within, seconds, "the buckets of the weights", buckets):
         yield _tensors(arrays)
 
 
