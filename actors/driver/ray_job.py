@@ -7,6 +7,7 @@ import ray
 from ray.actor import ActorHandle
 
 from actors.driver.job import Job
+from actors.runtime.cluster import is_local
 from actors.runtime.host import Host
 from actors.runtime.interruption import Interruption
 from actors.runtime.nodes import describe_cluster
@@ -31,7 +32,7 @@ class RayJob(Job):
     """A job on the Ray cluster that this process is connected to."""
 
     def __init__(self, inputs: Inputs, name: str, display: Display, owns_cluster: bool) -> None:
-        cluster = describe_cluster()
+        cluster = describe_cluster(is_local())
         super().__init__(inputs, lay_out_on(inputs.recipe, cluster, bool(inputs.train)), name, display)
         self._owns_cluster = owns_cluster
         if inputs.train:

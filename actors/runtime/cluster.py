@@ -93,7 +93,7 @@ def users_cluster() -> "Cluster | None":
         if address.port:  # Ray would try a closed port for minutes.
             socket.create_connection((address.hostname, address.port), timeout=5).close()
         with connect():
-            return describe_cluster()
+            return describe_cluster(is_local=False)
     print("Warning: no cluster answers at RAY_ADDRESS, so its nodes are not checked.", file=sys.stderr)
     return None
 

@@ -7,20 +7,19 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from actors.runtime.cluster import is_local
 from raypipe.launch.nodes import Cluster
 
 _HEAD = "node:__internal_head__"
 _ASK_HEAD_S = 30
 
 
-def describe_cluster() -> Cluster:
+def describe_cluster(is_local: bool) -> Cluster:
     """Return the nodes that are up, with this one first, and whether more may be added."""
     here = ray.get_runtime_context().get_node_id()
     nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeID"] != here)
     head = next((node["NodeID"] for node in nodes if _HEAD in node["Resources"]), None)
-    is_fixed = is_local() or (head is not None and _is_fixed(head, here))
-    return Cluster([node["Resources"] for node in nodes], can_grow=not is_fixed, is_local=is_local())
+    is_fixed = is_local or (head is not None and _is_fixed(head, here))
+    return Cluster([node["Resources"] for node in nodes], can_grow=not is_fixed, is_local=is_local)
 
 
 def _is_fixed(head: str, here: str) -> bool:

@@ -45,7 +45,7 @@ def placement_strategy(layout: Layout) -> str:
 
     Across nodes, the gradients of every pack cross the network. PACK only tries to avoid that.
     """
-    cluster = describe_cluster()
+    cluster = describe_cluster(layout.is_local)
     return "STRICT_PACK" if learner_fits_one_node(layout, cluster.nodes, cluster.can_grow) else "PACK"
 
 
@@ -65,7 +65,7 @@ def _fit_under_ray_train(layout: Layout, links: LearnerLinks) -> None:
                 num_workers=role.min_workers,
                 use_gpu=role.gpus > 0,
                 resources_per_worker=role.needs,
-                placement_strategy="PACK" if layout.is_local else placement_strategy(layout),
+                placement_strategy=placement_strategy(layout),
             ),
         }
         # Ray Train's own rendezvous listens on every address, so a local run uses a `file://` one.

@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 
 from raypipe.config.recipe import Recipe
 from raypipe.launch.layout import Layout, Role, lay_out, sizing_keys
+from raypipe.launch.spreading import tool_role
+from raypipe.services.base import tools_of
+from raypipe.tasks.families import make_task
 from raypipe.util.errors import InputError
 
 Node = Mapping[str, float]  # a node's resources, by Ray's names
@@ -33,10 +36,12 @@ def lay_out_on(recipe: Recipe, cluster: Cluster, trains: bool = True) -> Layout:
     layout = replace(lay_out(recipe, cluster.resources, cluster.can_grow, trains), is_local=cluster.is_local)
     if cluster.is_local:
         return layout
-    if not cluster.can_grow and (shortage := _shortage(layout.roles, cluster.nodes)):
+    if not cluster.can_grow and (shortage := _shortage(_all_roles(layout), cluster.nodes)):
+        keys = sizing_keys(layout.recipe, trains)
+        keys += f", tools.workers = {recipe.tools.workers} under tools.spread" if recipe.tools.spread else ""
         raise InputError(
             f"The roles can never be placed on this cluster, which has no autoscaler: {shortage}. "
-            f"They have {sizing_keys(layout.recipe, trains)}. Lower those, or start more nodes first."
+            f"They have {keys}. Lower those, or start more nodes first."
         )
     # Nodes that an autoscaler starts for one role cannot be taken by another, and may boot side by side.
     has_own_nodes = cluster.can_grow and layout.learner.nodes
@@ -46,13 +51,19 @@ def lay_out_on(recipe: Recipe, cluster: Cluster, trains: bool = True) -> Layout:
 def learner_fits_one_node(layout: Layout, nodes: Sequence[Node], can_grow: bool) -> bool:
     """Return whether some node can hold all the learner's workers, and leave room for the other roles."""
     learner = layout.learner
-    others = [role for role in layout.roles if role is not learner]
+    others = [role for role in _all_roles(layout) if role is not learner]
     for index, node in enumerate(nodes):
         if _room(learner, node) >= learner.min_workers:
             left = {name: node[name] - learner.min_workers * each for name, each in learner.needs.items()}
             if can_grow or not _shortage(others, [*nodes[:index], {**node, **left}, *nodes[index + 1 :]]):
                 return True
     return False
+
+
+def _all_roles(layout: Layout) -> list[Role]:
+    """Return the layout's roles, and those of the tools that leave the driver's node."""
+    services = make_task(layout.recipe).services(trains=layout.learner.min_workers > 0)
+    return layout.roles + [role for each in tools_of(services).values() if (role := tool_role(layout, each))]
 
 
 def _shortage(roles: Sequence[Role], nodes: Sequence[Node]) -> str | None:

@@ -66,6 +66,12 @@ def test_the_learner_is_kept_on_one_node_if_it_and_the_others_then_fit(gpus, ove
     assert learner_fits_one_node(layout, nodes, can_grow=False) == is_on_one_node
 
 
+def test_sandboxes_that_leave_the_head_need_their_cores():
+    recipe = load_recipe("tgpr/qwen2.5-7b", ["tools.spread=true", "tools.workers=6", "sandbox.concurrency=8"])
+    with pytest.raises(InputError, match=r"6 x \(8 CPU\), and the nodes have room for 5.*tools\.workers = 6"):
+        lay_out_on(recipe, Cluster(machines(8)))
+
+
 def test_two_ranks_spread_over_cpu_nodes_that_each_have_room_for_one():
     worker = {"CPU": 2, "raypipe_learner": 1, "raypipe_generator": 1}
     nodes = [{"CPU": 1, "raypipe_roles": 1, "raypipe_retriever": 1}, worker, worker]
