@@ -118,9 +118,9 @@ def test_tools_are_spread_go_on_without_a_lost_node_and_move_to_its_successor(
         assert await nodes() == {kept.node_id, lost.node_id}
         # Each tool holds two cores for its sandbox, and one for the function.
         eventually(lambda: ray.available_resources()["CPU"] == 4, "the tools' cores to be taken", 30)
-        await asyncio.to_thread(lose, cluster, lost)
+        lose(cluster, lost)
         assert await nodes() == {kept.node_id}
-        new = await asyncio.to_thread(add_tool_node, cluster, 3)
+        new = add_tool_node(cluster, 3)
         for _ in range(120):
             if (found := await nodes()) != {kept.node_id}:
                 break
@@ -134,13 +134,17 @@ def test_tools_are_spread_go_on_without_a_lost_node_and_move_to_its_successor(
         run(scenario)
 
 
-def test_a_tool_with_no_node_fails_the_run_and_says_what_it_asked_for(cluster, model_folder):
+def test_a_tool_whose_node_is_taken_fails_the_run_and_says_what_it_asked_for(cluster, model_folder):
+    add_tool_node(cluster, 2)
+    taken = ray.util.placement_group([{"raypipe_tool": 2}])
+    eventually(lambda: taken.wait(1) and "raypipe_tool" not in ray.available_resources(), "the node", 60)
     settings = "sandbox.concurrency=2", "cluster.placement_s=2"
     with (
         only_tools(model_folder, [{"kind": "python"}], *settings) as run,
-        pytest.raises(RunError, match=r"could not be placed.*2 CPU and 1 raypipe_tool.*0 of 0 raypipe_tool"),
+        pytest.raises(RunError, match=r"could not be placed.*2 CPU and 1 raypipe_tool.*0 of 2 raypipe_tool"),
     ):
         run(lambda _: asyncio.sleep(200))
+    ray.util.remove_placement_group(taken)
 
 
 def test_a_node_that_lacks_a_tools_key_is_refused_before_any_call(
