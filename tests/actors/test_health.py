@@ -2,6 +2,8 @@
 
 import asyncio
 import io
+import os
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -28,10 +30,8 @@ def test_a_role_with_thousands_of_waiting_calls_is_not_silent_and_a_frozen_one_i
         async def count(self):
             return self.waiting
 
-        async def freeze(self):
-            import time
-
-            time.sleep(600)
+        async def pid(self):
+            return os.getpid()
 
     async def scenario():
         recipe = load_recipe("quickstart", [f"model.name={model_folder}"])
@@ -44,8 +44,11 @@ def test_a_role_with_thousands_of_waiting_calls_is_not_silent_and_a_frozen_one_i
             counting = actor.count.remote()
             await first_of(counting, watch("tool", actor, 30))
             assert await counting == 3000
-            actor.freeze.remote()
-            with pytest.raises(Lost, match="tool was silent"):
-                await watch("tool", actor, 1)
+            os.kill(pid := await actor.pid.remote(), signal.SIGSTOP)
+            try:
+                with pytest.raises(Lost, match="tool was silent"):
+                    await watch("tool", actor, 1)
+            finally:
+                os.kill(pid, signal.SIGCONT)
 
-    asyncio.run(scenario())
+    asyncio.run(asyncio.wait_for(scenario(), 120))
