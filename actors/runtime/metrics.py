@@ -1,5 +1,6 @@
 """What a run exports to Prometheus, where each name starts with ray_raypipe_ and has the label `run`."""
 
+import os
 import threading
 import time
 import weakref
@@ -18,7 +19,7 @@ _GAUGES = {
     "groups_lost": ("Groups so far whose work was thrown away.", ("fate",)),
     "activity": ("1 for what a role is doing now.", ("role", "doing")),
 }
-_EXPORT_EVERY_S = 1
+_EXPORT_EVERY_S = int(os.environ.get("RAY_metrics_report_interval_ms", "10000")) / 2000  # noqa: SIM112
 _LATENCY_BOUNDS_S = [0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
 
 
@@ -62,7 +63,7 @@ class Metrics:
 
 
 def _keep_exporting(alive: "weakref.ref[Metrics]") -> None:
-    """Export the gauges repeatedly: Ray forgets one within seconds, and a step may take minutes."""
+    """Export the gauges twice for each of Ray's reports, since it forgets a gauge that is not set again."""
     while ray.is_initialized() and (metrics := alive()):
         metrics.export()
         del metrics
