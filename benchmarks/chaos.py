@@ -1,16 +1,18 @@
 """Kills a tiny run's roles at random, and audits what it leaves. Then watches an undisturbed one for leaks.
 
-python -m benchmarks.chaos [--kills 50] [--steps 500] [--seed 0] [--only chaos|soak] [--json]
+python -m benchmarks.chaos [--kills 200] [--steps 600] [--seed 0] [--only chaos|soak] [--json]
 """
 
 import argparse
 import json
+import os
 import random
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
@@ -20,11 +22,29 @@ import ray
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 from tests.audit import audit
+from tests.jobs.faults import plant
 from tests.processes import TITLES, processes_of
 from tests.tiny_folder import save_tiny_model
 from tests.tiny_run import tiny_overrides
 
-ROLES = [*(role for role in TITLES if role != "worker"), "driver", "node"]
+ROLES = [*TITLES, "driver", "node"]
+# For a kill during a background publish or checkpoint: the function that is then running, and whom to kill.
+MOMENTS = {"publish": "send_share", "checkpoint": "write_share"}
+VICTIMS = ["worker", "weights", "queue", "generator", "driver"]
+# A tiny model's share is sent in a moment. On request, the first rank to send or write its own lingers.
+LINGERING = """
+import contextlib, os, time
+def lingering(name, function):
+    def call(*arguments):
+        result = function(*arguments)
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(f"{folder}/asked-{{name}}", f"{folder}/lingers-{{name}}")
+            time.sleep(5)
+        return result
+    return call
+for name in {names}:
+    setattr(module, name, lingering(name, getattr(module, name)))
+"""
 SETTINGS = [
     *("warm_start.epochs=30", "flow.groups_per_step=2", "expansion.branches=1", "env.max_turns=1"),
     *("loss.entropy=0.001", "learner.lr=1e-4", "run.checkpoint_every=5", "run.timeout_s=240"),
@@ -36,12 +56,29 @@ class Run:
     def __init__(self, folder: Path, model: str, steps: int) -> None:
         self.dir, self._log = folder, Path(f"{folder}.log")
         self._settings = tiny_overrides(model, folder, *SETTINGS, f"run.steps={steps}")
+        self._faults, self.ranks = Path(tempfile.mkdtemp(dir=folder.parent)), 1
+        patch = LINGERING.format(folder=self._faults, names=[*MOMENTS.values()])
+        plant(self._faults, {"actors.workers.publisher": patch})
         self.launch()
 
     def launch(self) -> None:
+        """Start the run, on two ranks under Ray Train and on one rank in turn."""
+        self.ranks = 3 - self.ranks
+        paths = os.pathsep.join(filter(None, [str(self._faults), os.environ.get("PYTHONPATH")]))
         with self._log.open("a") as log:
             command = [sys.executable, "-m", "jobs.train", "quickstart", *self._settings]
-            self.driver = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT)
+            self.driver = psutil.Popen(
+                [*command, f"learner.workers={self.ranks}"],
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                env=os.environ | {"PYTHONPATH": paths},
+            )
+
+    def linger_in(self, function: str) -> None:
+        """Return once a rank has done its part of a publish or a checkpoint, which is not yet committed."""
+        (self._faults / f"asked-{function}").touch()
+        self._until((marker := self._faults / f"lingers-{function}").exists, function)
+        marker.unlink()
 
     def summary(self) -> dict:
         with suppress(FileNotFoundError):
@@ -49,11 +86,14 @@ class Run:
         return {"steps": 0}
 
     def reach(self, step: int) -> None:
+        self._until(lambda: self.summary()["steps"] >= step, f"step {step}")
+
+    def _until(self, has_reached: Callable[[], bool], what: str) -> None:
         deadline = time.monotonic() + 600
-        while self.summary()["steps"] < step:
+        while not has_reached():
             if self.driver.poll() is not None or time.monotonic() > deadline:
                 self.kill("node", random.Random())
-                sys.exit(f"The run did not reach step {step}.\n{self._log.read_text()[-3000:]}")
+                sys.exit(f"The run did not reach {what}.\n{self._log.read_text()[-3000:]}")
             time.sleep(0.05)
 
     def kill(self, role: str, rng: random.Random) -> bool:
@@ -88,18 +128,23 @@ class Run:
 
 def chaos(run: Run, kills: int, steps: int, seed: int) -> dict:
     """Each role in turn, shuffled. Every other kill comes while the run is still recovering from the last."""
-    rng, started = random.Random(seed), time.monotonic()
-    order = [role for _ in range(kills) for role in rng.sample(ROLES, len(ROLES))][:kills]
-    for number, role in enumerate(order):
+    rng, started, kinds, made = random.Random(seed), time.monotonic(), [*ROLES, *MOMENTS], Counter()
+    order = [role for _ in range(kills) for role in rng.sample(kinds, len(kinds))][:kills]
+    for number, kind in enumerate(order):
         if number % 2 == 0:
             run.reach(max(run.summary()["steps"] + 1, int(0.9 * steps * number / kills)))
         time.sleep(rng.uniform(0, 3 if number % 2 else 0.3))
+        role = rng.choice(VICTIMS) if kind in MOMENTS else kind
+        role = "learner" if role == "worker" and run.ranks == 1 else role
+        if kind in MOMENTS:
+            run.linger_in(MOMENTS[kind])
         while not run.kill(role, rng):
             if run.driver.poll() is not None:
                 run.reach(steps + 1)
             time.sleep(0.2)
+        made[what := f"{role} in a {kind}" if kind in MOMENTS else role] += 1
         print(
-            f"{number + 1}: killed the {role} at step {run.summary()['steps']}", file=sys.stderr, flush=True
+            f"{number + 1}: killed the {what} at step {run.summary()['steps']}", file=sys.stderr, flush=True
         )
         if role in ("driver", "node"):
             run.driver.wait()
@@ -110,7 +155,7 @@ def chaos(run: Run, kills: int, steps: int, seed: int) -> dict:
     summary = run.summary()
     assert [each["step"] for each in summary["eval"]] == sorted({*range(0, steps, 50), steps})
     figures = {
-        "kills": dict(Counter(order)),
+        "kills": dict(sorted(made.items())),
         "launches": summary["launches"],
         "rollbacks": len(summary["rollbacks"]),
     }
@@ -153,7 +198,7 @@ def sizes(run: Run) -> dict[str, float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for option, default in {"--kills": 50, "--steps": 500, "--seed": 0}.items():
+    for option, default in {"--kills": 200, "--steps": 600, "--seed": 0}.items():
         parser.add_argument(option, type=int, default=default)
     parser.add_argument("--only", choices=["chaos", "soak"])
     parser.add_argument("--out", type=Path, help="an empty folder to keep the runs in")

@@ -1,6 +1,8 @@
-"""Asynchronous training against staleness 0, when a search takes a log-normal time: median 1 s, sigma 1.
+"""Asynchronous training against staleness 0, when slow searches make a step wait as long as it computes.
 
-The ratio is of steps an hour.
+A search takes a log-normal time, with sigma 0.5. Two short synchronous runs choose its median, and
+`wait_over_compute` says how near that came. The ratio is of steps an hour, from first weights to last.
+A third side validates at every step, and gives the share of the run in which its generator could not sample.
 """
 
 import json
@@ -16,13 +18,15 @@ from sides import begin, in_turn, parser, report
 from training import train
 from workload import Workload
 
+GROUPS = 4  # in a step
+
 
 class SlowSearch(ThreadingHTTPServer):
     request_queue_size = 256
 
     def __init__(self, work: Workload) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.work, self.seed = work, 0
+        self.work, self.seed, self.median_s = work, 0, 0.0
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -32,7 +36,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         (query,) = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["queries"]
         # By the query, so that both sides wait as long for the same one.
-        time.sleep(random.Random(f"{self.server.seed} {query}").lognormvariate(0, 1))
+        time.sleep(self.server.median_s * random.Random(f"{self.server.seed} {query}").lognormvariate(0, 0.5))
         hits = [
             {"document": {"title": hit.title, "text": hit.text}} for hit in self.server.work.search(query)
         ]
@@ -44,36 +48,48 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def measure(staleness: int, seed: int) -> dict[str, float]:
+def measure(staleness: int, seed: int, steps: int, *more: str) -> dict[str, float]:
     server.seed, url = seed, f"http://127.0.0.1:{server.server_port}/retrieve"
     settings = [f"retriever={{kind: remote, url: '{url}', top_k: 1, batch: 1, concurrency: 100}}"]
-    settings += [f"flow.max_staleness={staleness}", f"run.seed={seed}", f"run.steps={steps}"]
+    settings += [f"flow={{max_staleness: {staleness}, groups_per_step: {GROUPS}}}", "tools.timeout_s=300"]
+    settings += [f"run.seed={seed}", f"run.steps={steps}", *more]
     with tempfile.TemporaryDirectory() as scratch:
         trained = train("quickstart", [*work.overrides(Path(scratch)), *settings], Path(scratch))
-        ages = [
-            n - 1 - group.oldest_version() for n in range(1, steps + 1) for group in trained.run.groups(n)
-        ]
-        weights = dict(trained.run.checkpoints()[-1].weights())
-        return {
-            "seconds": trained.clock[-1],
-            "stale_share": fmean(age > 0 for age in ages),
-            "mean_staleness": fmean(ages),
-            "sampled_again": trained.steps[-1]["flow/stale"] / len(ages),
-            "exact_match": work.exact_match(weights, 8 if given.quick else None),
-        }
+    lines, seconds = trained.steps, trained.clock[-1]
+    return {
+        "step_s": seconds / steps,
+        "learn_s": fmean(line["time/learn_s"] for line in lines),
+        "mean_staleness": fmean(line["flow/staleness_mean"] for line in lines),
+        "sampled_again": lines[-1]["flow/stale"] / (steps * GROUPS),
+        "share_evaluating": sum(line["time/evaluating_s"] for line in lines) / seconds,
+        "share_unable_to_sample": sum(line["time/blocked_s"] for line in lines) / seconds,
+    }
 
 
 if __name__ == "__main__":
-    flags = parser(__doc__, rounds=2)
+    flags = parser(__doc__, rounds=1)
     flags.add_argument("--staleness", type=int, default=4)
+    flags.add_argument("--median", type=float, help="of a search, in seconds (default: found by a trial)")
     given, work = begin(flags), Workload()
-    steps, server = 2 if given.quick else 8, SlowSearch(work)
+    steps, server = 2 if given.quick else 16, SlowSearch(work)
+    compute_s = measure(0, 0, steps)["step_s"]
+    server.median_s = given.median or compute_s / 4
+    if not given.median:
+        server.median_s *= compute_s / (measure(0, 0, steps // 2)["step_s"] - compute_s)
+    validation = "eval={splits: [validation], validation_every: 1, validation_limit: 4}"
     sides = {
-        "synchronous": lambda seed: measure(0, seed),
-        "overlapped": lambda seed: measure(given.staleness, seed),
+        "synchronous": lambda seed: measure(0, seed, steps),
+        "overlapped": lambda seed: measure(given.staleness, seed, steps),
+        "validating": lambda seed: measure(1, seed, steps // 2, validation),
     }
-    found = {}
-    for side, rounds in in_turn(sides, given.rounds).items():
-        found[side] = {name: fmean(each[name] for each in rounds) for name in rounds[0]}
-        found[side]["steps_an_hour"] = 3600 * steps / found[side]["seconds"]
-    report(given, found["synchronous"]["seconds"] / found["overlapped"]["seconds"], steps=steps, **found)
+    found = {
+        side: {name: fmean(each[name] for each in rounds) for name in rounds[0]}
+        for side, rounds in in_turn(sides, given.rounds).items()
+    }
+    step_s = found["synchronous"]["step_s"]
+    figures = {
+        "wait_over_compute": step_s / compute_s - 1,
+        "median_search_s": server.median_s,
+        "steps": steps,
+    }
+    report(given, step_s / found["overlapped"]["step_s"], **figures, **found)
