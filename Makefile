@@ -1,7 +1,7 @@
 PYTHON ?= python3
 EXTRAS ?= gpu
 BIN := .venv/bin
-BENCHMARKS := end_to_end packing engine overlap scale memory
+BENCHMARKS := end_to_end packing engine overlap scale weights memory
 # The tests read TRL's chat templates and play TextArena's games, and need little that those depend on.
 FOR_TESTS := trl textarena
 FETCH := $(BIN)/python -c 'import sys; from raypipe.models.hub import fetch_model; fetch_model(sys.argv[1])'

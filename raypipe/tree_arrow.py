@@ -65,8 +65,8 @@ def from_table(table: pa.Table) -> list[Group]:
     for row, values in enumerate(zip(*map(columns.get, fields), strict=True)):
         if columns["node"][row] == 0:
             if columns["tree"][row] == 0:
-                about = (columns[name][row] for name in ("group", "dataset", "problem_id", "epoch"))
-                groups.append(Group(*about, [], columns["step"][row]))
+                about = {name: columns[name][row] for name in ("dataset", "problem_id", "epoch", "step")}
+                groups.append(Group(columns["group"][row], trees=[], **about))
             groups[-1].trees.append(Tree([], columns["origin"][row]))
         groups[-1].trees[-1].nodes.append(Node(**dict(zip(fields, values, strict=True))))
     return groups

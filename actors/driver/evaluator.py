@@ -5,6 +5,7 @@ import time
 from asyncio import FIRST_COMPLETED
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from ray.actor import ActorHandle
 
@@ -77,8 +78,10 @@ class Evaluator:
         await self._roles.job.until_served()
         self._since = time.monotonic()
         problems = [problem for split in splits for problem in self._splits[split]]
-        choose, reserve = partial(self._choose_generators, step), partial(store.reserve.remote, step)
-        predictions = await ask_generators(self._roles, step, problems, choose, reserve)
+        choose = partial(self._choose_generators, step)
+        predictions = await ask_generators(
+            self._roles, step, problems, choose, lambda names: store.reserve.remote(step, names)
+        )
         self._spent_s, self._since = self.take_seconds(), None
         if judge := self._roles.job.served.get("llm_judge"):
             predictions = await self._task.judge(judge, predictions)
@@ -121,7 +124,7 @@ async def ask_generators(
         while running or not queue.is_empty:
             chosen = choose([name for name in pool.state.ready if name not in lost])
             for name, each in queue.deal(chosen):
-                method = pool.actor(name).evaluate.options(name=f"evaluate step {version}")
+                method: Any = pool.actor(name).evaluate.options(name=f"evaluate step {version}")
                 call = method.remote(version, [problems[row] for row in each.rows], each.is_suspect)
                 running[asyncio.ensure_future(call)] = name, each
             if (staying := [] if queue.is_empty else chosen) != reserved and (chosen or queue.is_empty):

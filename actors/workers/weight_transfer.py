@@ -39,7 +39,8 @@ def send_share(
     ranks: int = 1,
 ) -> None:
     """Send one rank's buckets of a version to the store, a few at a time."""
-    what, calls = f"the store to take weights {version}", []
+    what = f"the store to take weights {version}"
+    calls: list[ray.ObjectRef] = []
     for number, bucket in enumerate(buckets):
         # NumPy has no bf16, so those bits travel as int16.
         arrays = {

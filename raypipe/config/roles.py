@@ -89,12 +89,13 @@ class GeneratorConfig(Section):
     max_workers: PositiveInt | None = None  # the most; if null, the same as `workers`
     engine: Engine = "auto"  # `auto` is vLLM on a GPU, if it is installed
     tensor_parallel: PositiveInt = 1  # for vLLM: the GPUs of each generator
-    # for vLLM: how much of its GPUs it fills; if null, or they are shared, `cache_tokens` applies
+    # how much of its GPUs an engine fills; if null, or they are shared, `cache_tokens` applies
     gpu_memory: float | None = Field(0.85, gt=0, le=1)
     temperature: PositiveFloat = 1.0  # for training's rollouts; top-p and top-k are refused
-    cache_tokens: PositiveInt = 32_768  # the size of the KV cache, unless `gpu_memory` applies
+    # the size of the KV cache; where `gpu_memory` applies, the least that the torch engine takes
+    cache_tokens: PositiveInt = 32_768
     batch_tokens: PositiveInt = 1024  # the most in one forward pass
-    max_groups: PositiveInt = 64  # groups, or evaluation questions, at once in each generator
+    max_groups: PositiveInt = 64  # training groups at once in each generator
 
     @model_validator(mode="before")
     @classmethod

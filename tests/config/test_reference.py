@@ -37,7 +37,7 @@ def test_every_key_has_a_meaning(keys):
         "| `model.lora.rank` | integer, 1 to 256 | `16` |",
         "| `learner.lr` | number > 0 | `1e-6` |",
         "| `loss.clip_low` | ppo | number ≥ 0 and < 1 | `0.2` |",
-        "| `generator.gpu_memory` | number > 0 and ≤ 1, or null | `0.85` | for vLLM: how much of its GPUs",
+        "| `generator.gpu_memory` | number > 0 and ≤ 1, or null | `0.85` | how much of its GPUs",
         "| `advantage` | `tree+group`, `tree`, `group`, or a section with the keys below | `tree+group` |",
         "| `random` (the default) |",
         "| `chains` | independent episodes",
