@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from actors.runtime.patches import signals_left_to_us
-from actors.runtime.reaper import Reaper
+from raypipe.util.reaper import Reaper
 
 if TYPE_CHECKING:
     from raypipe.launch.nodes import Cluster
@@ -27,7 +27,6 @@ _LOCAL_DEFAULTS = {
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
     "TOKENIZERS_PARALLELISM": "false",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # Saves a process: this machine is not a spot node.
 }
 
 

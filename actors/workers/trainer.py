@@ -56,6 +56,8 @@ def _fit_under_ray_train(layout: Layout, links: LearnerLinks) -> None:
     recipe, role = layout.recipe, layout.learner
     os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(recipe.cluster.silence_s)
     os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"  # Paths may start from the job's working directory.
+    # We do not use this watcher, which Ray may put on any node, such as a generator's that should be freed.
+    os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"
     # Checkpoints are ours, in the run directory; Ray Train keeps only its own metadata here.
     with tempfile.TemporaryDirectory() as scratch:
         run = {"name": links.run, "storage_path": scratch, "worker_runtime_env": keep_freed_memory(layout)}
@@ -79,10 +81,12 @@ def _fit_under_ray_train(layout: Layout, links: LearnerLinks) -> None:
         if rendezvous:
             DataParallelTrainer(work, **settings).fit()
         else:
-            from ray.train.torch import TorchConfig, TorchTrainer
+            from ray.train.torch import TorchTrainer
+
+            from actors.workers.rendezvous import NodeTorchConfig
 
             TorchTrainer(
-                work, torch_config=TorchConfig(timeout_s=int(2 * recipe.run.timeout_s)), **settings
+                work, torch_config=NodeTorchConfig(timeout_s=int(2 * recipe.run.timeout_s)), **settings
             ).fit()
 
 

@@ -78,7 +78,8 @@ class Machine:
     def __init__(self, network, name, address):
         self.name, self.address, self.disk, self._network = name, address, network.folder / name, network
         (self.disk / "home").mkdir(parents=True)
-        (self.disk / "hosts").write_text(f"127.0.0.1 localhost\n{address} {name}\n")
+        # As on Debian, the host's own name stands for a loopback address.
+        (self.disk / "hosts").write_text(f"127.0.0.1 localhost\n127.0.1.1 {name}\n")
         command = [*_inside(network.switch, "--net"), "unshare", *_KINDS, *_OWN_PROCESSES]
         self._init = network.enter_context(_held(command, f"hostname {name}\n{self._mounts()}"))
         self._commands = []
