@@ -131,8 +131,8 @@ class Cluster:
         from actors.workers.follower import WeightFollower
         from raypipe.protocols.engine import Request
 
-        old, tokens = self.engine.version, 0
-        follower = WeightFollower("bench", self.engine, 600, lambda: asyncio.sleep(0), lambda: None)
+        old, tokens, idle = self.engine.version, 0, lambda: asyncio.sleep(0)
+        follower = WeightFollower("bench", self.engine, 600, idle, idle, lambda: None)
         following = asyncio.ensure_future(follower.follow(self.store))
         while self.engine.version == old and not following.done():
             tokens += (await self.engine.generate(Request([4, 5], 8, 1.0, tokens))).versions.count(old)

@@ -21,7 +21,7 @@ _POLL_S = 20.0
 class WeightFollower:
     """Loads each version that the store names, except while an evaluation holds the engine at its own.
 
-    `drain` waits for the running training groups, and `on_load` is called after each update.
+    `drain` waits for the running training groups, `evict` ends them, and `on_load` follows each update.
     """
 
     def __init__(
@@ -30,10 +30,11 @@ class WeightFollower:
         engine: Engine,
         timeout_s: float,
         drain: Callable[[], Awaitable[None]],
+        evict: Callable[[], Awaitable[None]],
         on_load: Callable[[], None],
     ) -> None:
         self._name, self._engine, self._timeout_s = name, engine, timeout_s
-        self._drain, self._on_load = drain, on_load
+        self._drain, self._evict, self._on_load = drain, evict, on_load
         self._changed = asyncio.Condition()
         self._held: int | None = None  # the version that is being evaluated here
         self._holders = 0
@@ -47,11 +48,12 @@ class WeightFollower:
     async def follow(self, store: ActorHandle[WeightStore]) -> NoReturn:
         while True:
             await self._load_next(store)
+            await wait_until(self._changed, lambda: self._held != self._engine.version)
 
     async def allows(self, version: int, seconds: float | None = None) -> bool:
         """Wait until a training group may start on weights no older than `version`.
 
-        With `seconds`, return False after that long, or as soon as an evaluation holds older weights.
+        With `seconds`, return False after that long, or as soon as an evaluation is in the way.
         """
 
         def may_start() -> bool:
@@ -59,7 +61,11 @@ class WeightFollower:
             return self._engine.version >= version and not (is_going_back or self._is_exclusive)
 
         def is_hopeless() -> bool:
-            return seconds is not None and self._held is not None and self._held < version
+            return (
+                seconds is not None
+                and self._held is not None
+                and (self._held < version or self._is_exclusive)
+            )
 
         started, self._is_work_waiting = time.monotonic(), True
         await wait_until(self._changed, lambda: may_start() or is_hopeless(), seconds)
@@ -76,7 +82,7 @@ class WeightFollower:
         try:
             await self._notify()
             if is_exclusive:
-                await self._drain()
+                await self._evict()
             await wait_until(self._changed, lambda: self._engine.version == version and not self._is_loading)
             yield
         finally:
@@ -99,11 +105,10 @@ class WeightFollower:
         if (version := await self._next_version(store)) is None:
             return
         buckets = [bucket async for bucket in fetch(version.buckets, self._timeout_s)]
-        await wait_until(self._changed, lambda: self._held != self._engine.version)
         if version.number < self._engine.version:
             await self._drain()  # Older weights would make the running groups too old to be trained.
         if self._held not in (None, version.number):
-            return
+            return  # The buckets stay on this node, in case they are still the newest after the evaluation.
         self._is_loading, paused_s = True, self._engine.paused_s
         update = self._engine.update_weights(version.number, _each(buckets), version.probe)
         await within(self._timeout_s, f"the engine to load weights {version.number}", update)

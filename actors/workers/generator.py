@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 import traceback
 from collections import deque
 from collections.abc import Awaitable
@@ -22,6 +23,7 @@ from actors.workers.queue import Queue, Work
 from actors.workers.tools import call_through
 from raypipe.agent import Agent, AgentLog
 from raypipe.evaluation.predictions import Prediction
+from raypipe.flow.admission import Lease
 from raypipe.flow.timing import Timing
 from raypipe.launch.layout import Layout
 from raypipe.models.tokenizer import Tokenizer
@@ -70,7 +72,7 @@ class Generator:
         self._has_worked = self._is_retiring = False
         self._has_failed = asyncio.Event()
         self._failure: BaseException | None = None
-        self._growing: set[asyncio.Future[None]] = set()
+        self._growing: dict[asyncio.Future[None], Lease] = {}
         self._abandonable: dict[asyncio.Timeout, AgentLog] = {}  # by each group's deadline
         self._following: asyncio.Future[None] | None = None
         self._question_slots = asyncio.Semaphore(recipe.eval.concurrency or self._config.max_groups)
@@ -83,7 +85,7 @@ class Generator:
     @cached_property
     def _weights(self) -> WeightFollower:
         return WeightFollower(
-            self._name, self._engine, self._timeout_s, self._drain, self._abandon_stale_groups
+            self._name, self._engine, self._timeout_s, self._drain, self._evict, self._abandon_stale_groups
         )
 
     async def start(self) -> None:
@@ -121,7 +123,7 @@ class Generator:
         self._is_retiring = True
         self._activity("finishing its groups")
         await self._unless_failed(together([self._drain(), self._weights.until_released()]))
-        await self._within("the queue", self._queue.release.remote(self._name))
+        await self._within("the queue", self._queue.release.remote(self._name, False))
         await self.close()
 
     async def close(self) -> None:
@@ -206,6 +208,15 @@ class Generator:
         if self._growing:
             await asyncio.wait(self._growing)
 
+    async def _evict(self) -> None:
+        """End the running groups and give their leases back, so that a crash cannot be theirs."""
+        leases = list(self._growing.values())
+        for task in self._growing:
+            task.cancel()
+        await self._drain()
+        if leases:
+            await self._within("the queue", self._queue.give_back.remote(leases))
+
     async def _take_work(self) -> None:
         await self._weights.allows(0)
         self._weights.take_blocked_seconds()  # Waiting for the first weights is part of starting.
@@ -219,20 +230,23 @@ class Generator:
     async def _start(self, leased: list[Work]) -> None:
         """Start each group once the engine has its weights. If those come too late, give the rest back."""
         waiting = deque(sorted(leased, key=lambda work: work.lease.min_version))
+        leased_at = time.monotonic()
         while waiting:
             version = waiting[0].lease.min_version
-            if not await self._weights.allows(version, self._lease_s / 4) or self._is_retiring:
+            patience_s = leased_at + self._lease_s / 4 - time.monotonic()
+            if not await self._weights.allows(version, patience_s) or self._is_retiring:
                 await self._within(
                     "the queue", self._queue.give_back.remote([work.lease for work in waiting])
                 )
                 await self._weights.allows(version)
                 return
-            self._growing.add(task := self._watched(self._grow(waiting.popleft())))
+            work, left_s = waiting.popleft(), leased_at + self._lease_s - time.monotonic()
+            self._growing[task := self._watched(self._grow(work, left_s))] = work.lease
             task.add_done_callback(self._on_group_done)
             self._update_activity()
 
     def _on_group_done(self, task: asyncio.Future[None]) -> None:
-        self._growing.remove(task)
+        del self._growing[task]
         self._update_activity()
 
     def _update_activity(self) -> None:
@@ -243,15 +257,17 @@ class Generator:
 
     def _abandon_stale_groups(self) -> None:
         """End the deadline of each group that the engine's new weights show to be too old to be trained."""
-        oldest_allowed = self._engine.version - self._layout.recipe.flow.max_staleness
+        newest = self._engine.version
         for deadline, log in self._abandonable.items():
-            if any(version < oldest_allowed for version in log.versions) and not deadline.expired():
+            is_stale = min(log.versions, default=newest) < newest - self._layout.recipe.flow.max_staleness
+            # One that has stopped sampling may hang, and the learner would wait for it to hang again.
+            if is_stale and newest - 1 in log.versions and not deadline.expired():
                 deadline.reschedule(_ABANDONED)
 
-    async def _grow(self, work: Work) -> None:
+    async def _grow(self, work: Work, seconds: float) -> None:
         problem, lease, log = work.problem, work.lease, AgentLog()
         agent = Agent(self._engine, self._env, self._config.temperature, log)
-        deadline = asyncio.timeout(self._lease_s)
+        deadline = asyncio.timeout(seconds)
         try:
             async with deadline:
                 seed = derive_seed(self._seed, "group", lease.ticket, lease.redraws)

@@ -26,7 +26,7 @@ from raypipe.learning.schedule import learning_rate
 from raypipe.models.tokenizer import Tokenizer
 from raypipe.reporting.batch_metrics import batch_metrics
 from raypipe.reporting.traces import sample_traces
-from raypipe.store.checkpoints import Checkpoint
+from raypipe.store.checkpoints import Checkpoint, committed_steps
 from raypipe.store.directory import RunDirectory
 from raypipe.tasks.answers.boundary import pay_boundary
 from raypipe.tasks.families import make_task
@@ -35,6 +35,7 @@ from raypipe.tree import Group
 from raypipe.util.errors import RunError
 
 _POLL_S = 1.0
+_COMMIT_WAIT_S = 600
 
 
 class LearnerWorker:
@@ -68,10 +69,21 @@ class LearnerWorker:
             try:
                 self._train()
             except Exception:
-                with suppress(Exception):  # Keep what was done before the failure, a checkpoint above all.
-                    self._publisher.wait()
-                    self._get("the driver to record the steps", self._links.queue.until_heard.remote())
+                with suppress(Exception):
+                    self._keep_finished_work()
                 raise
+
+    def _keep_finished_work(self) -> None:
+        """After a failure, wait until the earlier steps are recorded and their checkpoint is committed."""
+        try:
+            self._publisher.wait()
+        finally:
+            self._get("the driver to record the steps", self._links.queue.until_heard.remote())
+        # Once one rank raises, Ray Train kills the others, which may still be writing their shares.
+        deadline, checkpoints = time.monotonic() + _COMMIT_WAIT_S, self._directory.checkpoints
+        while self._saved_step not in (None, *committed_steps(checkpoints)) and time.monotonic() < deadline:
+            self._get("the queue", self._links.queue.until_heard.remote())  # It raises if the job has ended.
+            time.sleep(_POLL_S)
 
     def _train(self) -> None:
         recipe, publisher = self._recipe, self._publisher
@@ -198,8 +210,8 @@ class LearnerWorker:
 
     def _checkpoint(self, step: int) -> None:
         self._activity("saving a checkpoint", f"of step {step}")
-        self._saved_step = step
         self._publisher.checkpoint(step)
+        self._saved_step = step
 
     def _send_event(self, event: Event) -> None:
         if self._is_rank_zero:

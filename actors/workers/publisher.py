@@ -49,6 +49,7 @@ class Publisher:
     def publish(self, version: int, is_pinned: bool = False) -> None:
         """Snapshot this rank's share of the weights, and send it in the background."""
         self._sender.wait()
+        self.check()
         self._probe = self._learner.probe(self._probe_ids)
         buckets = snapshot(self._learner.weights(), self._rank, self._ranks)
         self._sender.submit(self._send, version, buckets, self._probe, is_pinned)

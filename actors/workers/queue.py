@@ -134,10 +134,10 @@ class Queue:
         async with self._changing():
             self._admission.crash(lease, role)
 
-    async def release(self, generator: str) -> None:
+    async def release(self, generator: str, has_crashed: bool = True) -> None:
         """Take back the leases of a generator that is gone, and refuse it any more."""
         async with self._changing():
-            self._admission.release(generator)
+            self._admission.release(generator, has_crashed)
 
     async def validated(self, step: int, correctness: float) -> int | None:
         """Record a validation score, and return the first step of the plateau stage once there is one."""

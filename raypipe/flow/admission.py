@@ -149,11 +149,12 @@ class Admission:
                 entry, f"it killed each {role} that took it" if is_guilty else f"its {role} died", is_guilty
             )
 
-    def release(self, holder: str) -> None:
-        """Treat each lease of a lost generator as crashed, and refuse it any new lease."""
+    def release(self, holder: str, has_crashed: bool = True) -> None:
+        """Take back each lease of a generator that is gone, and refuse it any new lease."""
         self._released_holders.add(holder)
         for entry in [entry for entry in self.ledger.having(State.LEASED) if entry.holder == holder]:
-            self.crash(Lease(entry.ticket, entry.attempt, entry.version), "generator")
+            lease = Lease(entry.ticket, entry.attempt, entry.version)
+            self.crash(lease, "generator") if has_crashed else self.give_back(lease)
 
     def expire(self, now: float) -> None:
         """Fail the leases that are past their deadline."""

@@ -41,7 +41,7 @@ def _attention(
     """Compute FlexAttention with grouped heads, with the signature of transformers' `AttentionInterface`."""
     if not isinstance(attention_mask, BlockMask) or options.get("position_bias") is not None:
         return AttentionInterface()["flex_attention"](module, query, key, value, attention_mask, **options)
-    cap, sinks = options.get("softcap"), options.get("s_aux")
+    cap, sinks = options.get("softcap") or 0.0, options.get("s_aux")
 
     def capped(score: Annotated[Tensor, ""], *indices: Annotated[Tensor, ""]) -> Annotated[Tensor, ""]:
         return cap * torch.tanh(score / cap)

@@ -29,7 +29,11 @@ class Engine:
     version, paused_s = NO_WEIGHTS, 0.0
 
     def __init__(self, tokenizer):
-        self.tokenizer, self.loaded = tokenizer, []
+        self.tokenizer, self.loaded, self.twice = (
+            tokenizer,
+            [],
+            set(),
+        )  # `twice` holds those that search twice.
 
     async def update_weights(self, version, buckets, probe):
         assert [bucket["w"].item() async for bucket in buckets] == [version]
@@ -39,7 +43,8 @@ class Engine:
     async def generate(self, request):
         text = self.tokenizer.decode(request.prompt_ids)
         name = text.rpartition("#")[2].split()[0]
-        has_searched = f"<search>{name}" in text
+        searches = text.count(f"<search>{name}")
+        has_searched, name = searches > (name in self.twice), name + "-again" * searches
         ids = self.tokenizer.encode(
             f"<answer>{self.version}</answer>" if has_searched else f"<search>{name}</search>"
         )
@@ -50,7 +55,12 @@ class Job:
     """One group a step, with staleness 1. The test plays the learner and the driver."""
 
     def __init__(self, model_folder, tokenizer):
-        settings = ["flow={groups_per_step: 1, max_staleness: 1}", "run.steps=9", "eval.reward=false"]
+        settings = [
+            "flow={groups_per_step: 1, max_staleness: 1}",
+            "run.steps=9",
+            "env.max_turns=3",
+            "eval.reward=false",
+        ]
         self.recipe = load_recipe("quickstart-grpo", tiny_overrides(model_folder, "unused", *settings))
         self.queue = Queue("test", [Problem("d", str(n), f"#p{n} ?", ("a",)) for n in range(9)], self.recipe)
         self.store, self.tokenizer, self.ledger = WeightStore(), tokenizer, self.queue._admission.ledger
@@ -89,8 +99,8 @@ class Job:
     def name(self, ticket):
         return f"p{self.queue._order[ticket][0].id}"
 
-    def ask(self, generator, version):
-        return asyncio.create_task(generator.evaluate(version, [Problem("d", "q", "#q ?", ("a",))]))
+    def ask(self, generator, version, is_alone=False):
+        return asyncio.create_task(generator.evaluate(version, [Problem("d", "q", "#q ?", ("a",))], is_alone))
 
     async def until(self, is_true):
         async with asyncio.timeout(30):
@@ -120,7 +130,7 @@ def test_training_goes_on_beside_an_evaluation_which_keeps_its_weights_to_its_en
         await job.publish(2)
         job.ended["q"].set()
         assert (await answers)[0].prediction == "0"
-        assert min(await job.train(2)) >= 1
+        assert (await job.train(2), generator._engine.loaded) == ({2}, [0, 2])
 
     play(script)
 
@@ -178,14 +188,62 @@ def test_going_back_to_older_weights_waits_for_the_running_groups(play):
 
 def test_a_group_that_can_no_longer_be_trained_is_given_up_and_sampled_again(play):
     async def script(job, generator):
+        slow = job.name(0)
+        generator._engine.twice.add(slow)
         await job.publish(0)
-        await job.until(lambda: len(job.searching) == 2)
-        for version in (1, 2):
-            await job.train(version)
-            await job.publish(version)
-        await job.until(lambda: job.ledger.open[0].attempt == 2)  # Its first search has not ended.
-        search = job.tokenizer.encode(f"<search>{job.name(0)}</search>")
-        assert job.ledger.open[0].cost["generated_tokens"] == 6 * len(search)
+        await job.train(1)
+        await job.publish(1)
+        await job.until(lambda: generator._engine.version == 1)
+        job.ended[slow].set()
+        await job.until(lambda: f"{slow}-again" in job.searching)
+        await job.train(2)
+        await job.publish(2)
+        await job.until(lambda: job.ledger.open[0].attempt == 2)  # Its second search has not ended.
+        tokens = sum(
+            len(job.tokenizer.encode(f"<search>{each}</search>")) for each in (slow, f"{slow}-again")
+        )
+        assert job.ledger.open[0].cost == {"generated_tokens": 6 * tokens, "tool_calls": 6}
+        job.ended[f"{slow}-again"].set()
         assert await job.train(0) == {2}
+
+    play(script)
+
+
+def test_a_group_that_hangs_does_not_hold_up_the_learner(play):
+    async def script(job, generator):
+        for version in range(5):
+            await job.publish(version)
+            await job.train(version + 1)
+        assert job.ledger.open[0].attempt == 1
+
+    play(script)
+
+
+def test_a_suspect_question_runs_with_no_lease_beside_it(play):
+    """Otherwise a crash would be blamed on the training problems too, and theirs on the question."""
+
+    async def script(job, generator):
+        await job.publish(0, is_pinned=True)
+        await job.until(lambda: len(job.searching) == 2)
+        answers = job.ask(generator, 0, is_alone=True)
+        await job.until(lambda: "q" in job.searching and not job.ledger.having(State.LEASED))
+        job.ended["q"].set()
+        assert ((await answers)[0].prediction, await job.train(0)) == ("0", {0})
+
+    play(script)
+
+
+def test_a_generator_that_retires_finishes_its_groups_and_no_problem_is_blamed(play):
+    async def script(job, generator):
+        generator._engine.close = lambda: None
+        await job.publish(0)
+        await job.train(0)
+        await job.until(lambda: job.ledger.state(2) is State.LEASED)  # It waits for weights 1.
+        job.ended[job.name(1)].set()
+        await generator.retire()
+        assert [(each.state, each.crashes) for each in job.ledger.open.values()] == [
+            ("ready", 0),
+            ("pending", 0),
+        ]
 
     play(script)
