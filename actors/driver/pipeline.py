@@ -10,7 +10,7 @@ from typing import Any
 from actors.driver.evaluator import Evaluator
 from actors.driver.roles import Roles
 from actors.runtime.failures import is_death
-from actors.runtime.waiting import MAX_CONCURRENCY, within
+from actors.runtime.waiting import within
 from actors.workers.events import Event, Finished, LearnerLinks, Pinned, Saved, Status, Stepped
 from actors.workers.judge import Judge
 from actors.workers.queue import Queue
@@ -56,16 +56,9 @@ class Pipeline:
         # The learner goes first, since it is the slowest to start.
         trainer = roles.start("learner", Trainer, max_concurrency=2, **trainer_options(layout))
         queue = self._queue = roles.start(
-            "queue",
-            Queue,
-            job.name,
-            self._inputs.train,
-            recipe,
-            self._start.checkpoint,
-            barred,
-            max_concurrency=MAX_CONCURRENCY,
+            "queue", Queue, job.name, self._inputs.train, recipe, self._start.checkpoint, barred
         )
-        store = self._store = roles.start("weights", WeightStore, max_concurrency=MAX_CONCURRENCY)
+        store = self._store = roles.start("weights", WeightStore)
         judges = [
             roles.start(f"judge-{n}", Judge, recipe, job.served, queue, restarts=True)
             for n in range(recipe.judges.workers)
@@ -75,11 +68,12 @@ class Pipeline:
         learner: Awaitable[None] = trainer.fit.options(name="run the learner").remote(layout, links)
         # A restarted host forgets placements, so an event from the learner also proves that it was placed.
         placing = first_of(job.until_placed(layout.learner, label), self._has_learner_event.wait())
-        work = [placing, self._prepare(), self._handle_events(), learner]
+        sampling = job.after_learner(placing, lambda: roles.run(store, queue, judges))
+        work = [self._prepare(), self._handle_events(), learner]
         try:
             await first_of(
                 together([*work, self._evaluator.run(store, queue)]),
-                together([roles.run(store, queue, judges), self._stop_when_asked()]),
+                together([sampling, self._stop_when_asked()]),
             )
         except Exception as error:
             if is_death(error):

@@ -68,6 +68,7 @@ loss:
 eval:
   every: 60
   splits: [test]
+  concurrency: 512  # A question is one request, where a training group is several.
 cluster:
   divide: [generator.workers, generator.max_workers, learner.workers, retriever.gpus]
   placement_s: 3600  # A new node boots and installs the project first.
