@@ -45,8 +45,7 @@ available_node_types:
     max_workers: 4
     resources: {CPU: 48, GPU: 4, raypipe_generator: 4}
     node_config:
-      # 4 L40Ss of 48 GB and 384 GiB. /dev/shm is half of that memory, and Ray's object store at most 30%.
-      # That leaves room for the two copies of the weights that vLLM stages there, 30 GB each at 14B.
+      # 4 L40Ss of 48 GB, and 384 GiB. Each generator may stage a copy of the weights there, 30 GB at 14B.
       InstanceType: g6e.12xlarge
       InstanceMarketOptions: {MarketType: spot}
       ImageId: *image

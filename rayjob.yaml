@@ -35,7 +35,7 @@ spec:
           volumes: &volumes
             - name: shared
               persistentVolumeClaim: {claimName: raypipe-shared}
-            # For the object store, NCCL, and the two copies of the weights that vLLM stages on a generator.
+            # For the object store and NCCL.
             # What is used counts against the pod's memory.
             - name: shm
               emptyDir: {medium: Memory, sizeLimit: 256Gi}

@@ -160,12 +160,10 @@ def test_the_head_holds_four_versions_of_a_14b_model(cluster, job):
     assert int(shm["sizeLimit"].removesuffix("Gi")) * 2**30 > size
 
 
-def test_a_generator_pod_stages_two_copies_of_a_14b_model_beside_the_object_store(job):
+def test_a_generator_pod_stages_a_14b_model_beside_the_object_store(job):
     (pod,) = [group["template"]["spec"] for group in groups(job) if group.get("groupName") == "generator"]
-    (shm,) = [volume["emptyDir"] for volume in pod["volumes"] if volume["name"] == "shm"]
     memory = int(pod["containers"][0]["resources"]["limits"]["memory"].removesuffix("Gi")) * 2**30
-    needed = DEFAULT_OBJECT_STORE_MEMORY_PROPORTION * memory + 2 * 2 * 14.8e9
-    assert needed < min(int(shm["sizeLimit"].removesuffix("Gi")) * 2**30, memory)
+    assert DEFAULT_OBJECT_STORE_MEMORY_PROPORTION * memory + 2 * 14.8e9 < memory
 
 
 def test_the_rayjob_is_valid(job):

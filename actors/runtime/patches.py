@@ -82,3 +82,8 @@ def delete_application(name: str, wait: bool) -> None:
     from ray import serve
 
     serve.delete(name, _blocking=wait)
+
+
+def free_resources_by_node() -> list[dict[str, float]]:
+    """Return the resources that no job holds on each live node."""
+    return list(_private("ray._private.state", "available_resources_per_node")().values())

@@ -6,10 +6,11 @@ from datetime import timedelta
 from typing import Any
 
 from actors.runtime.nodes import describe_cluster
+from actors.runtime.patches import free_resources_by_node
 from actors.runtime.placement import actor_options, keep_freed_memory
 from actors.workers.events import LearnerLinks
 from raypipe.launch.layout import Layout
-from raypipe.launch.nodes import learner_fits_one_node
+from raypipe.launch.nodes import has_room_for_learner, learner_fits_one_node
 from raypipe.launch.nvidia import check_driver
 
 
@@ -46,7 +47,13 @@ def placement_strategy(layout: Layout) -> str:
     Across nodes, the gradients of every pack cross the network. PACK only tries to avoid that.
     """
     cluster = describe_cluster(layout.is_local)
-    return "STRICT_PACK" if learner_fits_one_node(layout, cluster.nodes, cluster.can_grow) else "PACK"
+    # Another job may hold a part of every node, and only an autoscaler could then find a whole one.
+    is_free = cluster.can_grow or any(has_room_for_learner(layout, node) for node in free_resources_by_node())
+    return (
+        "STRICT_PACK"
+        if is_free and learner_fits_one_node(layout, cluster.nodes, cluster.can_grow)
+        else "PACK"
+    )
 
 
 def _fit_under_ray_train(layout: Layout, links: LearnerLinks) -> None:

@@ -30,26 +30,19 @@ def size_unless_small(recipe: Recipe) -> ModelSize | None:
 def private_store_bytes(recipe: Recipe, model: ModelSize) -> int:
     """Return the size for a private Ray's object store: Ray's default, or more if the weights need it.
 
-    It takes at most half of the free memory, and leaves room in /dev/shm for what vLLM stages there.
+    It takes at most half of the free memory, and no more than /dev/shm holds.
     """
     free, shared = _free_memory(), 0.95 * _free_shared_memory()
     default = min(0.3 * free, 200e9, max(10e9, shared))
-    largest = min(0.5 * free, shared - memory.staged_bytes(recipe, model))
+    largest = min(0.5 * free, shared)
     return int(max(default, min(_wanted(recipe, model, has_learner=True), largest)))
 
 
 def check_object_store(layout: Layout, model: ModelSize, cluster: Cluster | None) -> str:
     """Say how large the object store must be. Raise InputError if every step's weights would go to disk."""
     needs = f"the weights take up to {_gb(_weights(layout, model, cluster))}"
-    if staged := memory.staged_bytes(layout.recipe, model):
-        needs += f", and vLLM stages up to {_gb(staged)} in /dev/shm on each generator's node"
     if not cluster:
         return f"on the driver's node {needs}; this machine was not checked"
-    if cluster.is_local and staged > (shared := _free_shared_memory()):
-        raise InputError(
-            f"/dev/shm has {_gb(shared)} free, and vLLM stages up to {_gb(staged)} of weights there. "
-            "Enlarge it: in Docker, with --shm-size."
-        )
     if cluster.nodes[0][OBJECT_STORE] < 2 * memory.version_bytes(model):
         raise InputError(_small_store(layout, model, cluster))
     return f"the object store has {_gb(cluster.nodes[0][OBJECT_STORE])}, {needs}"

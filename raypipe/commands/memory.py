@@ -7,7 +7,6 @@ from raypipe.models.memory import LIGHT_PROCESS_BYTES, PROCESS_BYTES, Memory, Mo
 from raypipe.tasks.families import make_task
 
 _PUBLISHED_VERSIONS = 4  # The newest, one on its way in, and two that await evaluation.
-_STAGED_VERSIONS = 2  # On a node with vLLM: the one that is being loaded, and the next.
 _COPIES_WHILE_LOADING = 3  # transformers reads a layer's experts, stacks them, and joins the stacks.
 
 
@@ -24,20 +23,17 @@ def stored_bytes(model: ModelSize, has_learner: bool) -> int:
     return (_PUBLISHED_VERSIONS + has_learner) * version_bytes(model)
 
 
-def staged_bytes(recipe: Recipe, model: ModelSize) -> int:
-    """Return the most bytes of weights in /dev/shm on each node of generators, outside the object store."""
-    return _STAGED_VERSIONS * version_bytes(model) if recipe.generator.engine == "vllm" else 0
-
-
 def generator_memory(recipe: Recipe, model: ModelSize) -> Memory:
-    """Estimate a generator. On a GPU this is a minimum for vLLM, which fills `generator.gpu_memory`."""
+    """Estimate a generator. On a GPU this is a minimum, since an engine fills `generator.gpu_memory`."""
     from raypipe.models.architectures import kv_elements_per_token  # It imports torch, which is slow.
 
     cache = recipe.generator.cache_tokens * kv_elements_per_token(model.config)
     copied = model.adapted_experts if recipe.generator.engine == "torch" else 0
     held = (model.parameters + copied + cache) * model.element_bytes / recipe.generator.tensor_parallel
     base = model.parameters * model.element_bytes if _merges_for_vllm(recipe, model) else 0
-    return on_device(recipe.model.device, held, on_host=base)
+    # vLLM's updates are staged in host memory. Generators that update together on one node share that copy.
+    staged = (base or version_bytes(model)) if recipe.generator.engine == "vllm" else 0
+    return on_device(recipe.model.device, held, on_host=base + staged)
 
 
 def learner_memory(recipe: Recipe, model: ModelSize) -> Memory:

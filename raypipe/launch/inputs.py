@@ -16,7 +16,7 @@ from raypipe.data.mixing import by_member, into_mix
 from raypipe.data.splits import at_most
 from raypipe.flow.stage import Stage
 from raypipe.launch.agent_settings import warn_of_masked_prompt
-from raypipe.launch.layout import check_installed, lay_out, this_machine
+from raypipe.launch.layout import ROLE_NODES, check_installed, lay_out, this_machine
 from raypipe.launch.portable import portable
 from raypipe.launch.submitted import check_lasting
 from raypipe.models.chat_template import template_identity, template_of
@@ -29,6 +29,7 @@ from raypipe.tasks.base import Task
 from raypipe.tasks.families import make_task
 from raypipe.tasks.user_code.advantage import check_advantage
 from raypipe.tasks.user_code.loading import load_plugin, plugin_identity
+from raypipe.util.decoding import warn_once
 from raypipe.util.errors import InputError
 from raypipe.util.storage import open_bytes
 
@@ -103,6 +104,7 @@ def keep_earlier_rules(recipe: Recipe) -> Recipe:
         for (section, key), change in _TGPR_CHANGES.items():
             if tuple(getattr(getattr(each, section), key) for each in (earlier, recipe)) == change:
                 kept[section] = getattr(recipe, section).model_copy(update={key: change[0]})
+                warn_once(f"Warning: this run keeps {section}.{key} = {change[0]}, with which it began.")
     return recipe.model_copy(update=kept)
 
 
@@ -206,7 +208,9 @@ def check_models(recipe: Recipe, is_local: bool, trains: bool) -> None:
     for service in make_task(recipe).services(trains).values():
         service.check()
     check_model(recipe.model.name, recipe.env.max_context_tokens, recipe.generator.tensor_parallel)
-    check_installed(lay_out(recipe, this_machine(), not is_local, trains))
+    # A cluster is not known yet, so assume the kind that refuses least. The job checks the real one.
+    resources = this_machine() | ({} if is_local else {ROLE_NODES: 1})
+    check_installed(lay_out(recipe, resources, not is_local, trains))
     if recipe.model.chat_template or recipe.model.chat_template_kwargs:
         Tokenizer.of(recipe.model).check_template()
     make_task(recipe).check_template()

@@ -89,7 +89,7 @@ def lay_out(recipe: Recipe, resources: Mapping[str, float], can_grow: bool, trai
         available = min(available, recipe.cluster.gpus or math.inf)
     share = _gpu_share(recipe, learners, served, available)
     if 0 < share < 1:
-        # vLLM measures what is free on the whole GPU, so beside another role its cache is sized in tokens.
+        # An engine measures what is free on the whole GPU, so beside another role tokens size its cache.
         recipe = recipe.model_copy(update={"generator": generator.model_copy(update={"gpu_memory": None})})
 
     def nodes(kind: str | None) -> str | None:

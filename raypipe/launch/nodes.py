@@ -53,11 +53,16 @@ def learner_fits_one_node(layout: Layout, nodes: Sequence[Node], can_grow: bool)
     learner = layout.learner
     others = [role for role in _all_roles(layout) if role is not learner]
     for index, node in enumerate(nodes):
-        if _room(learner, node) >= learner.min_workers:
+        if has_room_for_learner(layout, node):
             left = {name: node[name] - learner.min_workers * each for name, each in learner.needs.items()}
             if can_grow or not _shortage(others, [*nodes[:index], {**node, **left}, *nodes[index + 1 :]]):
                 return True
     return False
+
+
+def has_room_for_learner(layout: Layout, node: Node) -> bool:
+    """Return whether these resources of one node hold all the learner's workers."""
+    return _room(layout.learner, node) >= layout.learner.min_workers
 
 
 def _all_roles(layout: Layout) -> list[Role]:

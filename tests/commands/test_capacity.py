@@ -36,6 +36,7 @@ def test_a_plan_on_one_machine_shows_the_division_and_each_ranks_snapshots(plann
     assert learner["memory_gb"] == pytest.approx(1 + 7.616 * (2 + 12) / 5, abs=0.1)
     assert result["checks"]["gpus"] == {"ok": True, "detail": "the driver runs up to CUDA 13.0"}
     assert result["checks"]["weights"]["ok"]
+    assert result["roles"][0]["memory_gb"] == pytest.approx(1 + 7.616 * 2, abs=0.1)  # vLLM's staged copy
 
 
 def test_a_plan_for_more_gpus_than_this_machine_has_does_not_judge_this_machine(planned):
@@ -66,7 +67,7 @@ def test_a_private_object_store_grows_past_rays_default_to_hold_five_versions_an
 
 def test_a_small_shared_memory_fails_the_plan(planned):
     check = planned(shared=64e6)["checks"]["weights"]
-    assert not check["ok"] and "stages up to 30.5 GB" in check["detail"] and "--shm-size" in check["detail"]
+    assert not check["ok"] and "has 10.0 GB" in check["detail"] and "--shm-size" in check["detail"]
 
 
 @pytest.mark.parametrize(("store", "is_ok", "warnings"), [(20e9, False, 0), (50e9, True, 1), (62e9, True, 0)])
