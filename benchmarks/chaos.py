@@ -1,6 +1,6 @@
 """Kills a tiny run's roles at random, and audits what it leaves. Then watches an undisturbed one for leaks.
 
-python -m benchmarks.chaos [--kills 200] [--steps 600] [--seed 0] [--only chaos|soak] [--json]
+python -m benchmarks.chaos [--kills 200] [--steps 500] [--seed 0] [--only chaos|soak] [--json]
 """
 
 import argparse
@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -56,7 +57,7 @@ class Run:
     def __init__(self, folder: Path, model: str, steps: int) -> None:
         self.dir, self._log = folder, Path(f"{folder}.log")
         self._settings = tiny_overrides(model, folder, *SETTINGS, f"run.steps={steps}")
-        self._faults, self.ranks = Path(tempfile.mkdtemp(dir=folder.parent)), 1
+        self._faults, self.ranks, self.failures = Path(tempfile.mkdtemp(dir=folder.parent)), 1, 0
         patch = LINGERING.format(folder=self._faults, names=[*MOMENTS.values()])
         plant(self._faults, {"actors.workers.publisher": patch})
         self.launch()
@@ -77,7 +78,7 @@ class Run:
     def linger_in(self, function: str) -> None:
         """Return once a rank has done its part of a publish or a checkpoint, which is not yet committed."""
         (self._faults / f"asked-{function}").touch()
-        self._until((marker := self._faults / f"lingers-{function}").exists, function)
+        self.until((marker := self._faults / f"lingers-{function}").exists, function)
         marker.unlink()
 
     def summary(self) -> dict:
@@ -86,15 +87,23 @@ class Run:
         return {"steps": 0}
 
     def reach(self, step: int) -> None:
-        self._until(lambda: self.summary()["steps"] >= step, f"step {step}")
+        self.until(lambda: self.summary()["steps"] >= step, f"step {step}")
 
-    def _until(self, has_reached: Callable[[], bool], what: str) -> None:
+    def until(self, has_reached: Callable[[], bool], what: str) -> None:
         deadline = time.monotonic() + 600
         while not has_reached():
             if self.driver.poll() is not None or time.monotonic() > deadline:
+                self.failures += 1  # It goes on, so that an hour's run can find more than one fault.
+                print(
+                    f"FAILED to reach {what}.\n{self._log.read_text()[-3000:]}", file=sys.stderr, flush=True
+                )
                 self.kill("node", random.Random())
-                sys.exit(f"The run did not reach {what}.\n{self._log.read_text()[-3000:]}")
-            time.sleep(0.05)
+                if self.failures > 3:
+                    sys.exit(1)
+                self.driver.wait()
+                self.launch()
+                deadline = time.monotonic() + 600
+            time.sleep(0.1)
 
     def kill(self, role: str, rng: random.Random) -> bool:
         with suppress(psutil.NoSuchProcess):
@@ -127,21 +136,18 @@ class Run:
 
 
 def chaos(run: Run, kills: int, steps: int, seed: int) -> dict:
-    """Each role in turn, shuffled. Every other kill comes while the run is still recovering from the last."""
+    """Each role in turn, shuffled. Three kills in four come while the run is recovering from the last."""
     rng, started, kinds, made = random.Random(seed), time.monotonic(), [*ROLES, *MOMENTS], Counter()
     order = [role for _ in range(kills) for role in rng.sample(kinds, len(kinds))][:kills]
     for number, kind in enumerate(order):
-        if number % 2 == 0:
+        if number % 4 == 0:
             run.reach(max(run.summary()["steps"] + 1, int(0.9 * steps * number / kills)))
-        time.sleep(rng.uniform(0, 3 if number % 2 else 0.3))
+        time.sleep(rng.uniform(0, 3 if number % 4 else 0.3))
         role = rng.choice(VICTIMS) if kind in MOMENTS else kind
         role = "learner" if role == "worker" and run.ranks == 1 else role
         if kind in MOMENTS:
             run.linger_in(MOMENTS[kind])
-        while not run.kill(role, rng):
-            if run.driver.poll() is not None:
-                run.reach(steps + 1)
-            time.sleep(0.2)
+        run.until(partial(run.kill, role, rng), f"a {role} to kill")
         made[what := f"{role} in a {kind}" if kind in MOMENTS else role] += 1
         print(
             f"{number + 1}: killed the {what} at step {run.summary()['steps']}", file=sys.stderr, flush=True
@@ -156,6 +162,7 @@ def chaos(run: Run, kills: int, steps: int, seed: int) -> dict:
     assert [each["step"] for each in summary["eval"]] == sorted({*range(0, steps, 50), steps})
     figures = {
         "kills": dict(sorted(made.items())),
+        "failures": run.failures,
         "launches": summary["launches"],
         "rollbacks": len(summary["rollbacks"]),
     }
@@ -170,7 +177,7 @@ def soak(run: Run, steps: int) -> dict:
         for name, size in sizes(run).items():
             samples.setdefault(name, []).append(size / 1e6)
     ray.shutdown()  # Or the end of the run's Ray would end this process too.
-    assert run.driver.wait(300) == 0
+    assert (run.driver.wait(300), run.failures) == (0, 0)
     return {name: [median(values[10:20]), median(values[-10:])] for name, values in samples.items()}
 
 
@@ -198,7 +205,7 @@ def sizes(run: Run) -> dict[str, float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for option, default in {"--kills": 200, "--steps": 600, "--seed": 0}.items():
+    for option, default in {"--kills": 200, "--steps": 500, "--seed": 0}.items():
         parser.add_argument(option, type=int, default=default)
     parser.add_argument("--only", choices=["chaos", "soak"])
     parser.add_argument("--out", type=Path, help="an empty folder to keep the runs in")
@@ -214,3 +221,4 @@ if __name__ == "__main__":
         if given.only != "chaos":
             result["soak"] = soak(Run(out / "soak", tiny, given.steps), given.steps)
     print(json.dumps(result, indent=None if given.json else 2))
+    sys.exit(1 if result.get("chaos", {}).get("failures") else 0)

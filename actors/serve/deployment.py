@@ -17,6 +17,7 @@ from actors.runtime.placement import actor_options
 from raypipe.launch.layout import Role
 
 _ORPHAN_CHECK_S = 5
+_STARTS = 4
 
 
 @dataclass(frozen=True)
@@ -34,15 +35,29 @@ def deploy(applications: Sequence[Application], silence_s: float) -> None:
     """Start the applications and wait until all are ready, in one call: Serve's client is not thread-safe."""
     require_background_delete()
     serve.start(proxy_location="Disabled")
-    try:
-        serve.run_many([serve.RunTarget(_bind(each, silence_s), each.name, None) for each in applications])
-    except RuntimeError:
-        statuses = serve.status().applications
-        for each in applications:
-            deployments = getattr(statuses.get(each.name), "deployments", {}).values()
-            if causes := [one.message for one in deployments if one.status == "DEPLOY_FAILED"]:
-                raise RuntimeError(f"The {each.role.name} did not start.\n{causes[0]}") from None
-        raise
+    for tries_left in reversed(range(_STARTS)):
+        try:
+            serve.run_many(
+                [serve.RunTarget(_bind(each, silence_s), each.name, None) for each in applications]
+            )
+            return
+        except RuntimeError:
+            if not (failed := _failure(applications)):
+                raise
+            # A replica that raised would raise again, but one that died may only have lost its node.
+            if not (tries_left and "ActorDiedError" in failed[1]):
+                raise RuntimeError(f"The {failed[0].role.name} did not start.\n{failed[1]}") from None
+            serve.delete(failed[0].name)
+
+
+def _failure(applications: Sequence[Application]) -> tuple[Application, str] | None:
+    """Return an application that failed to start, with Serve's message."""
+    statuses = serve.status().applications
+    for each in applications:
+        for deployment in getattr(statuses.get(each.name), "deployments", {}).values():
+            if deployment.status == "DEPLOY_FAILED":
+                return each, deployment.message
+    return None
 
 
 def autoscaling(role: Role, requests: float, scale_s: float) -> dict[str, Any]:

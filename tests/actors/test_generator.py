@@ -33,11 +33,12 @@ def test_a_generator_samples_only_from_published_weights_also_after_a_restart(mo
             ray.kill(generator)
             with pytest.raises(ray.exceptions.RayActorError):
                 ray.get(generator.run.remote(), timeout=60)
+            ray.get(queue.release.remote("generator-0"))  # As the pool does.
         if version in (0, 2):
             layout = lay_out(recipe, {"CPU": 2}, can_grow=False)
             generator = start(
                 Generator,
-                "generator",
+                f"generator-{version}",
                 layout,
                 GeneratorLinks("test", {"retriever": []}, store, queue, [judge]),
             )
