@@ -33,9 +33,9 @@ module.Folder.write = held
 @pytest.mark.launch
 def test_a_killed_run_goes_on_from_its_checkpoint_and_trains_each_problem_once(model_folder, tmp_path):
     def has_recorded_step_3():
-        return (tmp_path / "held").exists() and json.loads((killed.dir / "summary.json").read_text())[
-            "steps"
-        ] == 3
+        has_saved = (killed.dir / "checkpoints/step-000002/manifest.json").exists()
+        is_held = has_saved and (tmp_path / "held").exists()
+        return is_held and json.loads((killed.dir / "summary.json").read_text())["steps"] == 3
 
     plant(tmp_path, {"raypipe.util.storage": HOLD.format(folder=str(tmp_path))})
     killed = LocalRun(model_folder, tmp_path, *SETTINGS, PYTHONPATH=str(tmp_path))

@@ -17,7 +17,8 @@ from tests.jobs.test_kill import HOLD, SETTINGS
 def test_a_run_that_is_killed_on_google_cloud_storage_goes_on_from_its_checkpoint(model_folder, tmp_path):
     def has_recorded_step_3():
         summary = bucket.file("run/summary.json")
-        return (tmp_path / "held").exists() and json.loads(summary.read_text())["steps"] == 3
+        has_saved = bucket.file("run/checkpoints/step-000002/manifest.json").exists()
+        return has_saved and (tmp_path / "held").exists() and json.loads(summary.read_text())["steps"] == 3
 
     plant(tmp_path, {"raypipe.util.storage": HOLD.format(folder=str(tmp_path))})
     with gcs_bucket(tmp_path) as bucket:

@@ -27,15 +27,23 @@ SETTINGS = [
     *("warm_start.epochs=2", "expansion.branches=1", "loss.kl=0.01", "loss.entropy=0.1"),
     *("env.max_action_tokens=16", "env.max_turns=1", "expansion.trees=1"),
 ]
-# The learner dies in its first save of step 6, finds the disk full in its second, and waits where told to.
-FAULTS = """
-import errno, os, pathlib, time
-write, folder = module.Folder.write, pathlib.Path({folder!r})
-def faulty(self, name, content):
-    while (folder / ("hold " + name[-10:-8])).exists():
+# The learner waits in the step that it is told to.
+HOLDS = """
+import pathlib, time
+step, folder = module.Learner.step, pathlib.Path({folder!r})
+def held(self, groups, lr):
+    while (folder / ("hold %02d" % groups[0].step)).exists():
         (folder / "held").touch()
         time.sleep(0.05)
-    if self.location.endswith("step-000006") and name == "manifest.json" and not (folder / "filled").exists():
+    return step(self, groups, lr)
+module.Learner.step = held
+"""
+# The learner dies in its first save of step 6, and finds the disk full in its second.
+FAULTS = """
+import errno, os, pathlib
+write, folder = module.Folder.write, pathlib.Path({folder!r})
+def faulty(self, name, content):
+    if self.location.endswith("step-000006") and name == "state.json" and not (folder / "filled").exists():
         if (folder / "died").exists():
             (folder / "filled").touch()
             raise OSError(errno.ENOSPC, "No space left on device")
@@ -88,7 +96,8 @@ def test_a_local_run_stays_on_loopback(alone):
 @pytest.fixture(scope="module")
 def story(model_folder, tmp_path_factory, settings):
     folder, port, seen = tmp_path_factory.mktemp("resumed"), free_port(), SimpleNamespace()
-    plant(folder, {"raypipe.util.storage": FAULTS.format(folder=str(folder))})
+    patches = {"raypipe.util.storage": FAULTS, "raypipe.learning.learner": HOLDS}
+    plant(folder, {module: patch.format(folder=str(folder)) for module, patch in patches.items()})
 
     def launch():
         uri = f"tracking.uri=http://127.0.0.1:{port}"
