@@ -48,7 +48,9 @@ class Timed:
 class Workload:
     def __init__(self) -> None:
         self.folder = home() / "benchmarks"
-        recipe = self.recipe = load_recipe("quickstart", [f"model.device={device()}", "generator.gpu_memory=null"])
+        recipe = self.recipe = load_recipe(
+            "quickstart", [f"model.device={device()}", "generator.gpu_memory=null"]
+        )
         self.task = make_task(recipe)
         self.tokenizer, self.splits = Tokenizer.of(recipe.model), self.task.load_splits()
         write_dataset(generate_world(recipe.data.world), Folder(str(self.folder / "world")))
