@@ -123,4 +123,5 @@ def test_a_generator_that_merges_an_adapter_holds_the_base_model_on_its_host(tmp
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_moe"} | shape))
     (tmp_path / "model.safetensors").touch()
     settings = [f"model.name={tmp_path}", "model.device=cuda", "generator.engine=vllm", "model.lora.rank=4"]
-    assert 0 < plan("quickstart", *settings)[2]["generator"]["memory_gb"] - 2 * 30.5 < 2
+    # 30.5 billion parameters in bf16, twice: the base model, and the merged update that is being staged.
+    assert 0 < plan("quickstart", *settings)[2]["generator"]["memory_gb"] - 2 * 2 * 30.5 < 3
