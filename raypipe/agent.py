@@ -1,15 +1,16 @@
 """The agent loop, shared by training and evaluation."""
 
 import time
-from collections import Counter
-from collections.abc import AsyncIterator
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 from raypipe.problem import Problem
 from raypipe.protocols.engine import Completion, Engine, Request
 from raypipe.protocols.environment import Environment, session_of
-from raypipe.tree import Node, tokens_of
+from raypipe.tree import Node, shared_length, tokens_of
 from raypipe.util.errors import EngineFailure, RunError
 from raypipe.util.seeds import derive_seed
 
@@ -20,6 +21,17 @@ class AgentLog:
 
     versions: Counter[int] = field(default_factory=Counter)  # the number of tokens from each version
     nodes: list[Node] = field(default_factory=list)  # for the actions that have been carried out
+    # The actions that were sampled in each context, by the context's hash.
+    _actions: dict[int, list[list[int]]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(self, request: Request, completion: Completion) -> None:
+        self.versions.update(completion.versions)
+        self._actions[hash(tuple(request.prompt_ids))].append(completion.ids)
+
+    def distinct_tokens(self) -> int:
+        """Count the sampled tokens, but only once where the same token was sampled in the same context."""
+        pairs = (pair for actions in self._actions.values() for pair in pairwise(sorted(actions)))
+        return self.versions.total() - sum(shared_length(*pair) for pair in pairs)
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,7 @@ class Agent:
     env: Environment
     temperature: float
     log: AgentLog | None = None
+    reward_of: Callable[[list[Node]], Awaitable[float]] | None = None
 
     @asynccontextmanager
     async def on(self, problem: Problem, seed: int) -> AsyncIterator["Agent"]:
@@ -49,7 +62,7 @@ class Agent:
             completion = await self._generate(request)
             generated_at = time.time()
             if self.log:
-                self.log.versions.update(completion.versions)
+                self.log.add(request, completion)
             outcome = await self.env.step(problem, nodes, completion.ids)
             node = Node(
                 action_ids=completion.ids,
@@ -66,6 +79,11 @@ class Agent:
                 self.log.nodes.append(node)
             if outcome.done:
                 return nodes[len(path) :]
+
+    async def score(self, path: list[Node]) -> float:
+        """Return the reward of a finished path, from its root to its last node. Only training has rewards."""
+        assert self.reward_of, "This agent is not being trained."
+        return await self.reward_of(path)
 
     async def _generate(self, request: Request) -> Completion:
         try:

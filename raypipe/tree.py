@@ -77,6 +77,9 @@ class Group:
     def kept_paths(self) -> list[list[Node]]:
         return [path for tree in self.trees for path in tree.kept_paths()]
 
+    def unscored_paths(self) -> list[list[Node]]:
+        return [path for path in self.kept_paths() if path[-1].reward is None]
+
     def kept_leaves(self) -> list[Node]:
         return [node for node in self.nodes() if node.kept]
 
@@ -99,3 +102,9 @@ def extend_context(context: list[int], node: Node) -> None:
     if node.context_kept is not None:
         del context[node.context_kept :]
     context += node.observation_ids
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """Return how many tokens two sequences share at their start."""
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

@@ -18,6 +18,7 @@ from actors.workers.trainer import Trainer, trainer_options
 from actors.workers.weights import WeightStore
 from raypipe.flow.recovery import Attempt
 from raypipe.flow.scaling import PoolScaler
+from raypipe.flow.selection import SKIPS
 from raypipe.launch.inputs import Inputs
 from raypipe.launch.record import RunRecord
 from raypipe.launch.resuming import Start
@@ -46,6 +47,7 @@ class Pipeline:
         self._scaler = PoolScaler(role.min_workers, role.max_workers, self._recipe.cluster.scale_s)
         self._evaluator = Evaluator(inputs, roles, record)
         self._dropped: list[dict[str, Any]] = []
+        self._drop_reasons: set[str] = set()
         self._saved_parts: dict[int, list[dict[str, int]]] = defaultdict(list)
         self._has_learner_event = asyncio.Event()
         self._has_warned_of_cuts = False
@@ -179,12 +181,13 @@ class Pipeline:
         new: list[dict[str, Any]] = await self._roles.within(
             "the queue", self._queue.dropped.remote(len(self._dropped))
         )
-        reasons = {each["reason"] for each in self._dropped} if new else set()
         for each in new:
-            if not is_first and each["reason"] not in reasons and len(reasons) < _MAX_REASONS_SHOWN:
+            if each["reason"] in SKIPS or each["reason"] in self._drop_reasons:
+                continue
+            self._drop_reasons.add(each["reason"])
+            if not is_first and len(self._drop_reasons) <= _MAX_REASONS_SHOWN:
                 name = f"{each['problem_id']} of {each['dataset']}"
                 self._display.note(f"Dropped problem {name}: {each['reason']}. dropped.jsonl lists them all.")
-            reasons.add(each["reason"])
         self._dropped += new
         if new or is_first:
             self._record.set_dropped(self._dropped)

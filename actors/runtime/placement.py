@@ -1,6 +1,7 @@
 """Putting the roles on the cluster's nodes."""
 
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,7 +56,7 @@ def share_of_cores(layout: Layout, run: str, name: str) -> "CoreShare | None":
 
 def _cores_here() -> float:
     if not ray.is_initialized():
-        return os.cpu_count() or 1
+        return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     here = ray.get_runtime_context().get_node_id()
     return next(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["NodeID"] == here)
 

@@ -6,7 +6,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Awaitable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from ray.actor import ActorHandle
@@ -28,6 +28,7 @@ from raypipe.flow.timing import Timing
 from raypipe.launch.layout import Layout
 from raypipe.models.tokenizer import Tokenizer
 from raypipe.problem import Problem
+from raypipe.protocols.reward import EarlyScores
 from raypipe.services.base import tools_of
 from raypipe.tasks.families import make_task
 from raypipe.tree import Group, Node
@@ -265,8 +266,10 @@ class Generator:
                 deadline.reschedule(_ABANDONED)
 
     async def _grow(self, work: Work, seconds: float) -> None:
-        problem, lease, log = work.problem, work.lease, AgentLog()
-        agent = Agent(self._engine, self._env, self._config.temperature, log)
+        problem, lease, log, judge = work.problem, work.lease, AgentLog(), next(self._judges)
+        early = EarlyScores(partial(ask, "judge", judge, "score", problem, seconds=self._timeout_s))
+        agent = Agent(self._engine, self._env, self._config.temperature, log, early.reward_of)
+        expansion = self._task.make_pilot(lease.pilot) if lease.pilot else self._expansion
         deadline = asyncio.timeout(seconds)
         try:
             async with deadline:
@@ -274,16 +277,18 @@ class Generator:
                 self._abandonable |= {deadline: log} if lease.may_abandon else {}
                 try:
                     async with agent.on(problem, seed) as agent:
-                        trees = await self._expansion.grow(agent, problem, seed)
+                        trees = await expansion.grow(agent, problem, seed)
                 finally:
                     self._abandonable.pop(deadline, None)
                 self._has_worked = True
                 group = Group(lease.ticket, problem.dataset, problem.id, work.epoch, trees)
-                arguments = work, to_stream(group), Timing.of(group)
-                await ask("judge", next(self._judges), "judge", *arguments, seconds=self._timeout_s)
+                early.store(group)
+                arguments = work, to_stream(group), Timing.of(group), self._budget(log)
+                await ask("judge", judge, "judge", *arguments, seconds=self._timeout_s)
         except (InputError, RunError, EngineFailure):
             raise
         except Exception as error:
+            await self._within("the queue", self._queue.spend.remote(self._budget(log)))
             if deadline.when() == _ABANDONED:
                 cost = self._task.cost(log.nodes) | {"generated_tokens": log.versions.total()}
                 await self._within("the queue", self._queue.give_back.remote([lease], cost))
@@ -293,6 +298,10 @@ class Generator:
                 raise
             else:
                 await self._within("the queue", self._report_failure(work, error))
+
+    def _budget(self, log: AgentLog) -> dict[str, int]:
+        """Return all that one attempt at a group has cost, whether or not it is in the group's trees."""
+        return {"distinct_tokens": log.distinct_tokens(), "calls_made": self._task.calls_made(log.nodes)}
 
     def _report_failure(self, work: Work, error: Exception) -> Any:
         cause = getattr(error, "cause", error)  # Without the traceback that Ray adds.

@@ -109,9 +109,8 @@ class LearnerWorker:
     def _begin(self) -> int:
         metrics = {} if self._links.start.fork else self._warm_start()
         self._publish(0)
-        self._publisher.report(
-            lambda: Stepped(0, metrics | {"spent/generated_tokens": 0, "spent/tool_calls": 0})
-        )
+        spent = ("generated_tokens", "tool_calls", "distinct_tokens", "calls_made")
+        self._publisher.report(lambda: Stepped(0, metrics | {f"spent/{name}": 0 for name in spent}))
         self._evaluate(0, self._recipe.eval.due(0))
         if self._recipe.warm_start or self._links.start.fork:
             self._checkpoint(0)

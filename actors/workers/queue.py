@@ -16,6 +16,7 @@ from raypipe.flow.admission import Admission, Lease, Result
 from raypipe.flow.ledger import State
 from raypipe.flow.order import order_of
 from raypipe.flow.scaling import FairShare
+from raypipe.flow.selection import selection_of
 from raypipe.flow.stage import Stage
 from raypipe.flow.timing import Timing
 from raypipe.problem import Problem
@@ -71,7 +72,8 @@ class Queue:
     ) -> None:
         self._order = order_of(problems, recipe)
         tickets = recipe.data.epochs and recipe.data.epochs * len(problems)
-        self._admission = Admission(recipe.flow, recipe.run.steps, tickets, Stage.of(recipe))
+        selection = selection_of(recipe, self._order)
+        self._admission = Admission(recipe.flow, recipe.run.steps, tickets, Stage.of(recipe), selection)
         self._admission.bar(barred, "the learner died each time that it had the batch")
         self._groups: dict[int, Queued] = {}
         self._shares, self._metrics = FairShare(), Metrics(run)
@@ -121,8 +123,13 @@ class Queue:
         """Keep each scored group whose lease is still valid."""
         async with self._changing():
             for lease, result, queued in scored:
-                if self._admission.complete(lease, result):
+                is_valid = self._admission.complete(lease, result)
+                if is_valid and self._admission.ledger.state(lease.ticket) is State.READY:
                     self._groups[lease.ticket] = queued
+
+    async def spend(self, budget: Mapping[str, int]) -> None:
+        """Count what an attempt cost that gave no group."""
+        self._admission.ledger.cost.update(budget)
 
     async def fail(self, lease: Lease, reason: str, retry: bool, is_unscored: bool) -> None:
         problem, _ = self._order[lease.ticket]

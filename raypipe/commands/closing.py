@@ -25,6 +25,7 @@ def closing_words(summary: dict[str, Any], recipe: Recipe, source: str) -> str:
     lines += [f"Problems dropped because {reason}: {count}" for reason, count in dropped[:_MAX_REASONS]]
     if others := sum(count for _, count in dropped[_MAX_REASONS:]):
         lines.append(f"Problems dropped for other reasons, which dropped.jsonl gives: {others}")
+    lines += [f"Problems skipped because {reason}: {n}" for reason, n in summary.get("skipped", {}).items()]
     if summary["mlflow"].get("is_behind"):
         lines.append(
             "MLflow is out of reach, and lacks some metrics. "

@@ -36,6 +36,16 @@ class RandomExpansionConfig(Section):
         return self
 
 
+class OutcomeConfig(Section):
+    # forks until some paths succeed and others fail; see docs/methods.md#forks-by-outcome
+    kind: Literal["outcome"] = "outcome"
+    paths: int = Field(2, ge=2)  # paths sampled at once, in each round; the first round's are chains
+    # no new round starts once a group has generated this many times the tokens of its average chain
+    budget: PositiveFloat = 12
+    # the most rounds of forks from the one path with the rare outcome, in a lopsided group
+    refinements: NonNegativeInt = 0
+
+
 class ThompsonConfig(Section):
     kind: Literal["thompson"] = "thompson"  # TGPR's search over programs; see docs/methods.md#tgpr
     children: int = Field(8, ge=2)  # programs sampled in one expansion
@@ -46,7 +56,7 @@ class ThompsonConfig(Section):
     selection: Literal["thompson", "uniform", "greedy"] = "thompson"
 
 
-ExpansionConfig = ChainsConfig | RandomExpansionConfig | ThompsonConfig | PluginConfig
+ExpansionConfig = ChainsConfig | RandomExpansionConfig | OutcomeConfig | ThompsonConfig | PluginConfig
 
 
 class AnswerRewardConfig(Section):

@@ -26,6 +26,7 @@ from raypipe.config.method import (
     LearnedRewardConfig,
     LossConfig,
     Matching,
+    OutcomeConfig,
     RandomExpansionConfig,
     RewardConfig,
     SearchRewardConfig,
@@ -47,6 +48,7 @@ from raypipe.config.roles import (
 from raypipe.config.sandbox import SandboxConfig
 from raypipe.config.search import Bm25Config, DenseConfig, IndexConfig, RetrieverConfig, ToolsConfig
 from raypipe.config.section import Section
+from raypipe.config.selection import AllConfig, BeliefsConfig, SelectionConfig
 from raypipe.config.tools import ToolConfig
 
 LEARNER_PLUGINS = ("advantage", "loss")  # They belong to the whole run, and not to a task of a mix.
@@ -97,6 +99,8 @@ class Recipe(Section):
     model: ModelConfig  # the policy
     data: DataConfig  # the problems and the corpus
     env: SerializeAsAny[EnvConfig] = SearchEnvConfig()  # what the agent is asked, and what it can do
+    # which problems are sampled and trained
+    selection: SelectionConfig = Field(AllConfig(), discriminator="kind")
     # how a problem's trees are grown
     expansion: ExpansionConfig = Field(RandomExpansionConfig(), discriminator="kind")
     reward: RewardConfig = Field(AnswerRewardConfig(), discriminator="kind")  # how a path is scored
@@ -267,6 +271,24 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
+    def _choices_by_outcome_are_possible(self) -> Self:
+        if self.boundary and not isinstance(self.selection, AllConfig):
+            raise ValueError(
+                f"selection.kind={self.selection.kind} would skip the unsolved problems, from which boundary "
+                "teaches the agent to abstain"
+            )
+        if isinstance(self.selection, BeliefsConfig) and self.selection.pilot and self.advantage == "tree":
+            raise ValueError("a pilot's chains have no advantage with advantage=tree: set selection.pilot=0")
+        if isinstance(self.expansion, OutcomeConfig) and self.advantage == "tree":
+            raise ValueError("expansion.kind=outcome compares paths of several trees: set advantage=group")
+        if isinstance(self.expansion, OutcomeConfig) and self.run.deterministic:
+            raise ValueError(
+                "run.deterministic does not go with expansion.kind=outcome, which learns where to fork from "
+                "the groups in the order in which they finish"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         if self.generator.cache_tokens < self.env.max_context_tokens:
             raise ValueError("generator.cache_tokens must be at least env.max_context_tokens")
@@ -288,7 +310,9 @@ class Recipe(Section):
             raise ValueError("boundary adds to the correctness of a built-in reward, and not to a plug-in's")
         if isinstance(self.advantage, PluginConfig) and not self.scale_advantage:
             raise ValueError("scale_advantage applies to the built-in advantages, and not to a plug-in's")
-        if isinstance(self.expansion, PluginConfig) or isinstance(self.advantage, PluginConfig):
+        if isinstance(self.expansion, PluginConfig | OutcomeConfig) or isinstance(
+            self.advantage, PluginConfig
+        ):
             return self
         if isinstance(self.expansion, ChainsConfig):
             trees, leaves = self.expansion.chains, 1

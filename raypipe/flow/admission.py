@@ -1,7 +1,7 @@
 """Admission control: what may be sampled and what is trained next, within the staleness bound."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import takewhile
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from raypipe.config.roles import FlowConfig
 from raypipe.flow.drops import DropStreak
 from raypipe.flow.ledger import Entry, Ledger, State
+from raypipe.flow.selection import UNLIKELY, Selection, is_flat
 from raypipe.flow.stage import Stage
 from raypipe.flow.suspects import Suspects
 from raypipe.util.errors import RunError
@@ -23,6 +24,7 @@ class Lease:
     min_version: int
     redraws: int = 0
     may_abandon: bool = False  # whether the generator gives the group up once it is too old to be trained
+    pilot: int = 0  # if not 0, this many chains are sampled in place of the recipe's expansion
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,9 @@ class Result:
     oldest_version: int
     size: int
     is_barren: bool = False
-    cost: Mapping[str, int] = field(default_factory=dict)
+    cost: Mapping[str, int] = field(default_factory=dict)  # of its trees
+    rewards: Sequence[float] = ()
+    budget: Mapping[str, int] = field(default_factory=dict)  # of all that was sampled for it
 
 
 class Admission:
@@ -43,14 +47,20 @@ class Admission:
     """
 
     def __init__(
-        self, config: FlowConfig, steps: int, tickets: int | None = None, stage: Stage | None = None
+        self,
+        config: FlowConfig,
+        steps: int,
+        tickets: int | None = None,
+        stage: Stage | None = None,
+        selection: Selection | None = None,
     ) -> None:
         self.ledger = Ledger()
         self.stage = stage
         self.version = 0
-        self.counts = Counter(stale=0, reissued=0, dropped=0, redrawn=0, unscored=0)
+        self.counts = Counter(stale=0, reissued=0, dropped=0, redrawn=0, unscored=0, skipped=0)
         self.last_failure: str | None = None
         self._config = config
+        self._selection = selection or Selection()
         self._steps = steps
         self._tickets = float("inf") if tickets is None else tickets
         self._batch: list[int] | None = None
@@ -66,7 +76,7 @@ class Admission:
             return None
         if (ticket := self._suspects.take()) is not None:
             entry, version = self.ledger.open[ticket], self.version
-        elif self._free_slots():
+        elif self._skip_to_chosen():
             # A ticket that is due to be trained soon need not wait for weights that are still on their way.
             due = self.version + len(self.ledger.open) // self._config.groups_per_step
             entry, version = self.ledger.admit(), max(0, due - self._config.max_staleness)
@@ -76,8 +86,9 @@ class Admission:
         self.ledger.move(entry, State.LEASED)
         self._suspects.leased(entry)
         entry.attempt += 1
+        pilot = 0 if entry.redraws else self._selection.pilot(entry.ticket)
         # A problem that has failed may hang. It must run until its lease expires, or it is never dropped.
-        return Lease(entry.ticket, entry.attempt, version, entry.redraws, may_abandon=not entry.failures)
+        return Lease(entry.ticket, entry.attempt, version, entry.redraws, not entry.failures, pilot)
 
     def available(self) -> int:
         """Return how many leases could be granted now."""
@@ -85,6 +96,7 @@ class Admission:
 
     def complete(self, lease: Lease, result: Result) -> bool:
         """Record a lease's result. Return False, and ignore the result, if the lease is no longer valid."""
+        self.ledger.cost.update(result.budget)
         entry = self.ledger.leased(lease.ticket, lease.attempt)
         if entry is None:
             return False
@@ -95,6 +107,11 @@ class Admission:
         self._streak = DropStreak(self.ledger.issued)
         if entry.ticket in self._barred:
             self._drop(entry, self._barred[entry.ticket])
+        elif reason := self._selection.skips(entry.ticket, result.rewards, bool(lease.pilot)):
+            self._skip(entry, reason)
+        elif lease.pilot and is_flat(result.rewards):  # A pilot with mixed rewards is trained as it is.
+            self._requeue(entry)
+            entry.redraws += 1
         else:
             self._needs_sweep |= entry.version < self.version - self._config.max_staleness
             self._redraw(entry)
@@ -188,11 +205,15 @@ class Admission:
             "version": self.version,
             "counts": dict(self.counts),
             "stage": stage,
+            "selection": self._selection.snapshot(),
             **self.ledger.snapshot(),
         }
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        self.version, self.counts = snapshot["version"], Counter(snapshot["counts"])
+        self.version = snapshot["version"]
+        self.counts.update(snapshot["counts"])
+        if selection := snapshot.get("selection"):  # The first release's checkpoints have none.
+            self._selection.restore(selection)
         self.stage = snapshot["stage"] and Stage(**snapshot["stage"])
         self.ledger.restore(snapshot)
         self._streak = DropStreak(self.ledger.issued)
@@ -214,6 +235,7 @@ class Admission:
             self.ledger.close(ticket)
         self._batch = None
         self.version += 1
+        self._selection.advance()
         self._needs_sweep = True
 
     def _take_back(self, entry: Entry, reason: str, is_dropped: bool) -> None:
@@ -227,6 +249,18 @@ class Admission:
 
     def _drop(self, entry: Entry, reason: str) -> None:
         self.counts["dropped"] += 1
+        self.ledger.close(entry.ticket, reason)
+
+    def _skip_to_chosen(self) -> bool:
+        """Skip the tickets that are not chosen, and return whether the next one can be admitted now."""
+        while self._free_slots():
+            if self._selection.admits(self.ledger.issued):
+                return True
+            self._skip(self.ledger.admit(), UNLIKELY)
+        return False
+
+    def _skip(self, entry: Entry, reason: str) -> None:
+        self.counts["skipped"] += 1
         self.ledger.close(entry.ticket, reason)
 
     def _requeue(self, entry: Entry) -> None:

@@ -54,8 +54,8 @@ class Ledger:
         # Unlike a dict, an OrderedDict finds its first entry at once, however many were removed before it.
         self._by_state: dict[State, dict[int, Entry]] = {state: OrderedDict() for state in State}
         self._resampling: dict[int, Entry] = OrderedDict()
-        self.dropped: dict[int, str] = {}
-        self.cost: Counter[str] = Counter()  # summed over the closed tickets
+        self.dropped: dict[int, str] = {}  # with those that were skipped, and the reason for each
+        self.cost: Counter[str] = Counter()  # of the closed tickets, and the budget of every attempt
 
     def state(self, ticket: int) -> State:
         if ticket in self.open:

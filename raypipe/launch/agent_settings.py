@@ -20,6 +20,7 @@ from raypipe.util.secrets import has_masked_uri
 _TRAINING_SECTIONS = (
     "run",
     "model",
+    "selection",
     "expansion",
     "reward",
     "boundary",

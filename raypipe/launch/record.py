@@ -9,6 +9,7 @@ from typing import Any
 from raypipe.evaluation.history import history_entry
 from raypipe.evaluation.metrics import require_results, summarize
 from raypipe.evaluation.predictions import Prediction
+from raypipe.flow.selection import SKIPS
 from raypipe.launch.inputs import Inputs
 from raypipe.launch.retention import best_step, steps_to_keep
 from raypipe.reporting.collapse import ADVICE, CollapseWatch
@@ -57,6 +58,7 @@ class RunRecord:
             "eval": [],
             "validation": [],
             "dropped": {},
+            "skipped": {},
             "warnings": [],
             "rollbacks": [],
             **{key: value for key, value in before.items() if key != "error"},
@@ -126,12 +128,14 @@ class RunRecord:
             self._tracker.trace(trace)
 
     def set_dropped(self, problems: Sequence[dict[str, Any]]) -> None:
-        """Record all the dropped problems so far. Between two rollbacks, the list must only grow."""
+        """Record all the dropped and skipped problems. Between two rollbacks, the list must only grow."""
         known, self._drops = self._drops, len(problems)
         new = problems[known:]
         self._directory.add_dropped(new) if known else self._directory.write_dropped(new)
-        counts = Counter(self.summary["dropped"] if known else ())
-        self.summary["dropped"] = dict(counts + Counter(redact(each["reason"]) for each in new))
+        reasons = Counter(redact(each["reason"]) for each in new)
+        skips = Counter({reason: reasons.pop(reason, 0) for reason in SKIPS})
+        for key, counts in {"dropped": reasons, "skipped": skips}.items():
+            self.summary[key] = dict(counts + Counter(self.summary[key] if known else ()))
 
     def predictions(self, split: str, step: int) -> list[Prediction] | None:
         """Return the predictions of a recorded evaluation, or None if there is none or they are damaged."""

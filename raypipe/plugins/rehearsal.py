@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from raypipe.agent import Agent
@@ -11,7 +12,7 @@ from raypipe.config.mix import require_one_task
 from raypipe.models.tokenizer import Tokenizer
 from raypipe.problem import Problem
 from raypipe.protocols.engine import Completion, Request
-from raypipe.protocols.reward import score_group
+from raypipe.protocols.reward import EarlyScores, score_paths
 from raypipe.services.base import running, tools_of
 from raypipe.tasks.families import make_task
 from raypipe.tasks.user_code.advantage import advantage_rule
@@ -47,12 +48,16 @@ def rehearse(recipe: str, problem: Problem, policy: Policy, overrides: Sequence[
     tools = tools_of(task.services())
 
     async def play() -> Group:
+        reward = task.make_reward({})
+        early = EarlyScores(partial(reward.score, problem))
         async with running(tools) as calls:
-            agent = Agent(engine, task.make_env(tokenizer, calls), loaded.generator.temperature)
+            env, temperature = task.make_env(tokenizer, calls), loaded.generator.temperature
+            agent = Agent(engine, env, temperature, reward_of=early.reward_of)
             async with agent.on(problem, loaded.run.seed) as agent:
                 trees = await task.make_expansion().grow(agent, problem, loaded.run.seed)
         group = Group(0, problem.dataset, problem.id, 0, trees)
-        await score_group(task.make_reward({}), problem, group)
+        early.store(group)
+        await score_paths(reward, problem, group.unscored_paths())
         advantage_rule(loaded)(group)
         return group
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from raypipe.config.method import ChainsConfig, ThompsonConfig
+from raypipe.config.method import RandomExpansionConfig, ThompsonConfig
 from raypipe.config.plugin import PluginConfig
 from raypipe.config.recipe import Recipe
 from raypipe.models.chat_template import template_of
@@ -37,6 +37,8 @@ def settings(recipe: Recipe) -> dict[str, Any]:
     """Return the recipe values that all seeds of one experiment share, under dotted keys."""
     values = flat_values(public_values(recipe))
     shared = {key: value for key, value in values if key not in _INCIDENTAL and value is not None}
+    if recipe.selection.kind == "all":  # The first release had no such key, and its runs' groups stay.
+        del shared["selection.kind"]
     if _TEMPLATE in shared:  # Each run has its own copy, so the path differs where the text does not.
         shared[_TEMPLATE] = fingerprints.of_value(template_of(recipe.model), digits=8)
     return shared
@@ -79,9 +81,10 @@ def method_name(recipe: Recipe) -> str:
         return "plug-in"
     if isinstance(expansion, ThompsonConfig):
         return "TGPR" if expansion.selection == "thompson" else f"TGPR ({expansion.selection})"
-    branches = not isinstance(expansion, ChainsConfig) and expansion.rounds > 0
+    branches = isinstance(expansion, RandomExpansionConfig) and expansion.rounds > 0
     is_dr_grpo = not recipe.scale_advantage and recipe.loss.average == "constant"
     names = {"gspo": "GSPO", "cispo": "CISPO", "ppo": "Dr. GRPO" if is_dr_grpo else "GRPO"}
     if recipe.loss.kind == "plugin":
         return "plug-in"
-    return ("Tree-" if branches else "") + ("BAPO" if recipe.boundary else names[recipe.loss.kind])
+    name = ("Tree-" if branches else "") + ("BAPO" if recipe.boundary else names[recipe.loss.kind])
+    return f"{name} (forks by outcome)" if expansion.kind == "outcome" else name

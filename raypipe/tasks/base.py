@@ -1,5 +1,6 @@
 """The interface of a task family: all that the rest of the code knows of search, code or any other."""
 
+import json
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -9,13 +10,14 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from raypipe.agent import Agent
-from raypipe.config.method import ChainsConfig, RandomExpansionConfig, SearchRewardConfig
+from raypipe.config.method import ChainsConfig, OutcomeConfig, RandomExpansionConfig, SearchRewardConfig
 from raypipe.config.plugin import PluginConfig
 from raypipe.config.recipe import Recipe
 from raypipe.data.splits import hold_out
 from raypipe.evaluation.metrics import Metric, with_reward
 from raypipe.evaluation.predictions import Prediction, judge_all
 from raypipe.expansion.base import Expansion
+from raypipe.expansion.outcome_forks import OutcomeForks
 from raypipe.expansion.random_branches import RandomBranches
 from raypipe.models.tokenizer import Tokenizer
 from raypipe.problem import Problem
@@ -50,6 +52,7 @@ class ToolCall:
     name: str
     inputs: dict[str, Any]
     outputs: dict[str, Any] | None = None  # If None, the observation is its output.
+    is_cached: bool = False  # whether an equal call is answered with this one's result
 
 
 class Task(ABC):
@@ -129,8 +132,14 @@ class Task(ABC):
             return PluginExpansion(config)
         if isinstance(config, ChainsConfig):
             return RandomBranches(trees=config.chains)
+        if isinstance(config, OutcomeConfig):
+            return OutcomeForks(config)
         assert isinstance(config, RandomExpansionConfig)
         return RandomBranches(config.trees, config.branches, config.rounds, config.keep)
+
+    def make_pilot(self, chains: int) -> Expansion:
+        """Return the expansion that tries a new problem cheaply, for `selection.pilot`."""
+        return RandomBranches(trees=chains)
 
     def make_reward(self, scorers: Calls) -> Reward:
         """Return the reward. `scorers` has a function for each of the services that is not a tool."""
@@ -254,6 +263,12 @@ class Task(ABC):
             "generated_tokens": sum(len(node.action_ids) for node in nodes),
             "tool_calls": sum(len(self.tool_calls(node)) for node in nodes),
         }
+
+    def calls_made(self, nodes: Iterable[Node]) -> int:
+        """Count the calls that some nodes of one group made, apart from those that a cache made needless."""
+        calls = [call for node in nodes for call in self.tool_calls(node)]
+        cached = [json.dumps([call.name, call.inputs], sort_keys=True) for call in calls if call.is_cached]
+        return len(calls) - len(cached) + len(set(cached))
 
     def feedback(self, node: Node) -> str | None:
         """Return what `ask` shows after an action, if that is not the observation."""

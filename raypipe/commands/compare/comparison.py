@@ -20,6 +20,8 @@ AXES = {
     "step": "step",
     "generated_tokens": "spent/generated_tokens",
     "tool_calls": "spent/tool_calls",
+    "distinct_tokens": "spent/distinct_tokens",
+    "calls_made": "spent/calls_made",
     "seconds": "time/elapsed_s",
 }
 _INPUTS = {
@@ -55,6 +57,7 @@ def compare_runs(locations: Sequence[str], split: str | None = None) -> dict[str
     return {
         "split": split,
         "questions": len(shared[0]),
+        "axes": ["step", *_budget_axes(runs), "seconds"],
         "groups": [
             {
                 "name": name,
@@ -84,6 +87,13 @@ def _choose_split(runs: list[StoredRun], wanted: str | None) -> str:
             return split
     lacking = next(run for run in runs if not run.evaluations(splits[0]))
     raise InputError(f"{lacking.shown} has no evaluation on the {splits[0]} split. Try `raypipe eval` on it.")
+
+
+def _budget_axes(runs: list[StoredRun]) -> tuple[str, str]:
+    """Return the counters that measure cost. A run that was begun by the first release has only two."""
+    lines = [line for run in runs for line in run.metrics().values() if AXES["generated_tokens"] in line]
+    is_counted = all(AXES["distinct_tokens"] in line for line in lines)
+    return ("distinct_tokens", "calls_made") if is_counted else ("generated_tokens", "tool_calls")
 
 
 def _last_step(run: StoredRun, split: str) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from raypipe.commands.compare.comparison import AXES, metrics_of
+from raypipe.commands.compare.comparison import metrics_of
 from raypipe.commands.compare.views import AXIS_LABELS, metric_rows, setting_rows
 from raypipe.evaluation.metrics import Metric
 from raypipe.reporting.viewing import charts
@@ -33,7 +33,7 @@ def comparison_page(comparison: dict[str, Any], locations: Sequence[str], metric
     firsts = {f"{name}, seed {alike[0].recipe.run.seed}": alike[0] for name, alike in runs.items()}
     curves = [
         chart
-        for axis in AXES
+        for axis in comparison["axes"]
         for chart in charts.chart(
             metric.label, [_curve(group, axis, metric.name) for group in groups], AXIS_LABELS.get(axis, axis)
         )

@@ -4,12 +4,17 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-from raypipe.commands.compare.comparison import AXES
 from raypipe.evaluation.metrics import Metric
 from raypipe.evaluation.tables import lay_out_table
 
 _CURVE_ROWS = 6
-AXIS_LABELS = {"step": "steps", "generated_tokens": "generated tokens", "tool_calls": "tool calls"}
+AXIS_LABELS = {
+    "step": "steps",
+    "generated_tokens": "generated tokens",
+    "tool_calls": "tool calls",
+    "distinct_tokens": "distinct tokens",
+    "calls_made": "tool calls made",
+}
 
 
 def comparison_in_words(comparison: dict[str, Any], metrics: Sequence[Metric], metric: Metric) -> str:
@@ -29,20 +34,20 @@ def comparison_in_words(comparison: dict[str, Any], metrics: Sequence[Metric], m
     if first["settings"]:
         sections += ["Recipe keys that differ:", lay_out_table(setting_rows(groups))]
     if any(len(group["curve"]) > 1 for group in groups):
-        sections += ["What training had spent, a run:", _curves(groups, metric)]
+        sections += ["What training had spent, a run:", _curves(groups, comparison["axes"], metric)]
     if comparison["warnings"]:
         sections.append("\n".join(f"Warning: {warning}" for warning in comparison["warnings"]))
     return "\n\n".join(sections)
 
 
 def plot_curves(comparison: dict[str, Any], metric: Metric, kind: str) -> bytes:
-    """Return an image, in the format `kind`, with a panel for each of `AXES`. A band spans the seeds."""
+    """Return an image, in the format `kind`, with a panel for each axis. A band spans the seeds."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
     figure = Figure(figsize=(14, 3.8), layout="constrained")
-    panels = figure.subplots(1, len(AXES), sharey=True)
-    for panel, axis in zip(panels, AXES, strict=True):
+    panels = figure.subplots(1, len(comparison["axes"]), sharey=True)
+    for panel, axis in zip(panels, comparison["axes"], strict=True):
         for group in comparison["groups"]:
             points = [
                 each for each in group["curve"] if each[axis] is not None and metric.name in each["figures"]
@@ -86,13 +91,13 @@ def metric_rows(groups: list[dict[str, Any]], key: str, metrics: Sequence[Metric
     return rows
 
 
-def _curves(groups: list[dict[str, Any]], metric: Metric) -> str:
+def _curves(groups: list[dict[str, Any]], axes: list[str], metric: Metric) -> str:
     """Return a table of a few evenly spaced points on each group's curve."""
-    rows = [["", *(AXIS_LABELS.get(axis, axis) for axis in AXES), metric.label]]
+    rows = [["", *(AXIS_LABELS.get(axis, axis) for axis in axes), metric.label]]
     for group in groups:
         curve = group["curve"]
         for place in sorted({round(n * (len(curve) - 1) / (_CURVE_ROWS - 1)) for n in range(_CURVE_ROWS)}):
-            spent = ("-" if curve[place][axis] is None else f"{curve[place][axis]:,.0f}" for axis in AXES)
+            spent = ("-" if curve[place][axis] is None else f"{curve[place][axis]:,.0f}" for axis in axes)
             score = curve[place]["figures"].get(metric.name)
             rows.append(["" if place else group["name"], *spent, f"{score['mean']:.3f}" if score else "-"])
     return lay_out_table(rows)

@@ -10,6 +10,7 @@ from raypipe.protocols.environment import Environment
 from raypipe.services.base import Calls, Service
 from raypipe.tasks.answers.retriever import corpus_settings, write_searched_world
 from raypipe.tasks.answers.task import AnswerTask
+from raypipe.tasks.base import ToolCall
 from raypipe.tasks.chat.env import ChatEnv
 from raypipe.tasks.chat.toolbox import Toolbox, tool_services
 from raypipe.tasks.conversation.conversation import PROBE, Conversation, instructed
@@ -64,6 +65,11 @@ class ChatTask(AnswerTask):
             turns.append({"role": "tool", "content": "A sample result."})
         turns.append({"role": "assistant", "content": "A sample answer."})
         return self.sample_conversation(await env.root(problem), plain_messages(turns), tools)
+
+    def tool_calls(self, node: Node) -> list[ToolCall]:
+        tools = self.recipe.env_tools
+        pure = {name for tool in tools for name in (["search"] if tool.kind == "search" else tool.pure)}
+        return [replace(call, is_cached=call.name in pure) for call in super().tool_calls(node)]
 
     def evaluation_settings(self) -> dict[str, Any]:
         recipe, settings = self.recipe, super().evaluation_settings()

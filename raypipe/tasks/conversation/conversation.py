@@ -9,7 +9,7 @@ from raypipe.models.tokenizer import Tokenizer
 from raypipe.protocols.environment import Outcome, prompt_node
 from raypipe.tasks.conversation.syntaxes import Message
 from raypipe.tasks.conversation.turns import Turn, TurnParser, tool_call
-from raypipe.tree import Node, tokens_of
+from raypipe.tree import Node, shared_length, tokens_of
 from raypipe.util.errors import InputError
 
 PROBE = {  # a tool, with which to try a template
@@ -75,7 +75,7 @@ class Conversation:
         if (suffix := self._suffix(self._encode(history), action_ids, rendered)) is not None:
             kept, observation = len(context), suffix
         else:
-            kept = _shared_length(context, rendered)
+            kept = shared_length(context, rendered)
             observation = rendered[kept:]
         if kept + len(observation) + self.config.max_action_tokens > self.config.max_context_tokens:
             return self.end(turn, info, "context_limit")
@@ -94,7 +94,7 @@ class Conversation:
         if ids is None:  # The prompt opens or closes a thought, which a finished turn does not show that way.
             bare = {key: value for key, value in message.items() if key != "reasoning_content"}
             whole = self._encode([*history, bare], False)
-            ids = self._after(prompt, whole) or whole[_shared_length(prompt, whole) :]
+            ids = self._after(prompt, whole) or whole[shared_length(prompt, whole) :]
             if is_open:
                 ending = END_OF_THOUGHT if closing in END_OF_THOUGHT else closing
                 thought = tokenizer.encode(message.get("reasoning_content", ""))
@@ -144,7 +144,7 @@ class Conversation:
 
     def _after(self, start: list[int], whole: list[int]) -> list[int] | None:
         """Return the tokens of `whole` that follow the text of `start`, or None if it begins otherwise."""
-        shared, decode = _shared_length(start, whole), self.tokenizer.decode
+        shared, decode = shared_length(start, whole), self.tokenizer.decode
         if shared == len(start):
             return whole[shared:]
         # One token may span the boundary, as when two line breaks meet.
@@ -176,8 +176,3 @@ def _calling(name: str) -> Message:
         "content": "",
         "tool_calls": [tool_call("call00000", name, {"text": "Hello"})],
     }
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))

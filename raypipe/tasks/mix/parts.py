@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from itertools import chain
 
 from raypipe.agent import Agent
 from raypipe.data.mixing import out_of_mix
@@ -38,11 +39,13 @@ class MixExpansion:
 
     async def grow(self, agent: Agent, problem: Problem, seed: int) -> list[Tree]:
         name, own = out_of_mix(problem)
-        trees = await self.members[name].grow(agent, own, seed)
-        for tree in trees:
-            for node in tree.nodes:
+        trees: list[Tree] = []
+        try:
+            trees = await self.members[name].grow(agent, own, seed)
+            return trees
+        finally:  # The cost of the nodes that are in no tree is counted too, even after a failure.
+            for node in chain(*(tree.nodes for tree in trees), agent.log.nodes if agent.log else ()):
                 node.info = node.info | {MEMBER: name}
-        return trees
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,9 @@ class MixTask(Task):
     def make_expansion(self) -> MixExpansion:
         return MixExpansion({name: task.make_expansion() for name, task in self._members.items()})
 
+    def make_pilot(self, chains: int) -> MixExpansion:
+        return MixExpansion({name: task.make_pilot(chains) for name, task in self._members.items()})
+
     def make_reward(self, scorers: Calls) -> MixReward:
         members = self._members.items()
         return MixReward({name: task.make_reward(_calls_of(name, scorers)) for name, task in members})
@@ -131,6 +134,10 @@ class MixTask(Task):
         for name, task in self._members.items():
             total.update(task.cost(node for node in nodes if node.info[MEMBER] == name))
         return dict(total)
+
+    def calls_made(self, nodes: Iterable[Node]) -> int:
+        nodes = list(nodes)
+        return self._members[nodes[0].info[MEMBER]].calls_made(nodes) if nodes else 0
 
     def score_of(self, prediction: Prediction) -> tuple[str, float | None]:
         task = self._members.get(prediction.mix_task or "")  # `compare` may bring another run's answers.

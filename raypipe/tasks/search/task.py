@@ -13,6 +13,7 @@ from raypipe.services.base import Calls, Service
 from raypipe.services.retrieval.service import IndexService
 from raypipe.tasks.answers.retriever import corpus_settings, retriever_service, write_searched_world
 from raypipe.tasks.answers.task import AnswerTask
+from raypipe.tasks.base import ToolCall
 from raypipe.tasks.conversation.transcripts import holds_transcripts
 from raypipe.tasks.search.cuts import cut_warnings
 from raypipe.tasks.search.demonstrations import Script, derive, play, play_all, read_scripts
@@ -48,6 +49,9 @@ class SearchTask(AnswerTask):
         if holds_transcripts(location):
             return super().read_demonstrations(location)
         return read_scripts(location, self.recipe.matching)
+
+    def tool_calls(self, node: Node) -> list[ToolCall]:
+        return [replace(call, is_cached=True) for call in super().tool_calls(node)]
 
     def make_env(self, tokenizer: Tokenizer, tools: Calls) -> SearchEnv:
         assert isinstance(self.recipe.env, SearchEnvConfig)

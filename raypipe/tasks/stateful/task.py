@@ -119,3 +119,7 @@ class StatefulTask(Task):
             "replayed_steps": sum(node.info.get("replayed_steps", 0) for node in nodes),
             "fallback_chains": sum(not node.action_ids and "is_fallback" in node.info for node in nodes),
         }
+
+    def calls_made(self, nodes: Iterable[Node]) -> int:
+        cost = self.cost(nodes)
+        return cost["env_steps"] + cost["replayed_steps"]

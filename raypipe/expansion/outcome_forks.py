@@ -1,0 +1,114 @@
+"""Forks by outcome: an expansion that spends tokens on a problem only until its rewards differ."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from raypipe.agent import Agent
+from raypipe.config.method import OutcomeConfig
+from raypipe.expansion.fork_depths import DEPTHS, ForkDepths
+from raypipe.problem import Problem
+from raypipe.protocols.reward import RewardRange
+from raypipe.tree import Node, Tree
+from raypipe.util.concurrency import together
+
+_MIN_COST = 1 - DEPTHS[-1]  # of a fork, in chains. It bounds a group's size if the last turns are very short.
+_LOPSIDED = 4  # An outcome is rare if it is that of one path in this many, or more.
+
+
+@dataclass(frozen=True)
+class _Path:
+    """A scored path of a growing group."""
+
+    tree: Tree
+    ids: list[int]  # of its nodes, from the root
+    reward: float
+    tokens: int  # that were generated after its fork
+
+    @property
+    def turns(self) -> int:
+        return len(self.ids) - 1
+
+
+@dataclass
+class _Grower:
+    """Samples, scores and attaches the paths of one group."""
+
+    agent: Agent
+    problem: Problem
+    rng: random.Random
+    trees: list[Tree] = field(default_factory=list)
+
+    async def sample(self, forks: Sequence[tuple[_Path | None, int]]) -> list[_Path]:
+        """Continue each path after that many of its turns. After none, that is a chain in a new tree."""
+        starts = [
+            (path.tree, path.ids[: turns + 1]) if path and turns else (await self._new_tree(), [0])
+            for path, turns in forks
+        ]
+        ends = await together(
+            self._finish(tree.path(ids[-1]), self.rng.getrandbits(63)) for tree, ids in starts
+        )
+        paths = []
+        for (tree, ids), (chain, reward) in zip(starts, ends, strict=True):
+            leaf = tree.attach(ids[-1], chain)
+            tree.nodes[leaf].kept = True
+            tokens = sum(len(node.action_ids) for node in chain)
+            paths.append(_Path(tree, [*ids, *range(leaf - len(chain) + 1, leaf + 1)], reward, tokens))
+        return paths
+
+    async def _new_tree(self) -> Tree:
+        self.trees.append(tree := Tree([await self.agent.env.root(self.problem)]))
+        return tree
+
+    async def _finish(self, start: list[Node], seed: int) -> tuple[list[Node], float]:
+        chain = await self.agent.finish(self.problem, start, seed)
+        return chain, await self.agent.score(start + chain)
+
+
+class OutcomeForks:
+    """An expansion that starts with a few chains, and forks from them until their rewards differ.
+
+    It learns from all the groups that it grows: how deep to fork, and what the best reward is.
+    """
+
+    def __init__(self, config: OutcomeConfig) -> None:
+        self._config, self._depths, self._rewards = config, ForkDepths(), RewardRange()
+
+    async def grow(self, agent: Agent, problem: Problem, seed: int) -> list[Tree]:
+        grower = _Grower(agent, problem, random.Random(seed))
+        paths = await self._find_contrast(grower)
+        counts = Counter(path.reward for path in paths)
+        if len(paths) >= _LOPSIDED and sorted(counts.values()) == [1, len(paths) - 1]:
+            await self._refine(grower, rare=min(paths, key=lambda path: counts[path.reward]))
+        return grower.trees
+
+    async def _find_contrast(self, grower: _Grower) -> list[_Path]:
+        """Sample rounds of paths until their rewards differ, or are all the best, or the budget is spent."""
+        count, rng = self._config.paths, grower.rng
+        paths = await grower.sample([(None, 0)] * count)
+        chain_tokens, spent = fmean(path.tokens for path in paths), float(count)
+        while True:
+            self._rewards.add(rewards := [path.reward for path in paths])
+            if len(set(rewards)) > 1 or self._rewards.is_best(rewards[0]) or spent >= self._config.budget:
+                return paths
+            sources = [(rng.choice(paths), self._depths.choose(rng)) for _ in range(count)]
+            forks = await grower.sample([(path, int(depth * path.turns)) for path, depth in sources])
+            for (source, depth), fork in zip(sources, forks, strict=True):
+                spent += (cost := max(_MIN_COST, fork.tokens / chain_tokens))
+                self._depths.record(depth, cost, is_contrast=fork.reward != source.reward)
+            paths += forks
+
+    async def _refine(self, grower: _Grower, rare: _Path) -> None:
+        """Fork from the path with the rare outcome, and bisect until the continuations are mixed."""
+        low, high = 0, rare.turns
+        for _ in range(self._config.refinements):
+            if (turns := (low + high) // 2) == low:
+                return
+            forks = await grower.sample([(rare, turns)] * self._config.paths)
+            repeats = sum(fork.reward == rare.reward for fork in forks)
+            if 0 < repeats < len(forks):
+                return
+            # If every continuation repeats the outcome, it was decided before the fork.
+            low, high = (low, turns) if repeats else (turns, high)
