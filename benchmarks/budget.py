@@ -36,9 +36,9 @@ MAX_CALLS = 80_000  # A run that has not reached the target by then counts as th
 COSTS = ("distinct_tokens", "calls_made")
 GROUPS_PER_EVALUATION = 32
 TUNING_SEEDS, RESULT_SEEDS = (100, 101, 102), range(10)
-SCHEDULES = ((2, 1e-3), (4, 1.4e-3), (8, 2e-3))  # groups in a step, and the learning rate
+SCHEDULES = ((8, 1e-3), (8, 2e-3), (4, 1.4e-3))  # groups in a step, and the learning rate
 
-CHAINS = [f"expansion.kind=chains expansion.chains={n}" for n in (4, 8, 16)]
+CHAINS = [f"expansion.kind=chains expansion.chains={n}" for n in (2, 4, 8)]
 FORKS = [f"expansion.kind=outcome expansion.{each}" for each in ("budget=6", "budget=12", "refinements=3")]
 ARMS = {
     "chains": CHAINS,
@@ -137,7 +137,7 @@ def cost_to_target(metrics: Path, split: str, target: float) -> Costs | None:
                 name: round(before[key] + share * (after[key] - before[key])) for name, key in names.items()
             }
         if after["spent/calls_made"] >= MAX_CALLS:
-            return dict.fromkeys(COSTS, MAX_CALLS) | {"missed": 1}
+            return dict.fromkeys(COSTS, MAX_CALLS) | {"steps": after["step"], "missed": 1}
     return None
 
 
@@ -186,16 +186,14 @@ class Study:
         finalists = [best, second, replace(best, lr=best.lr / 1.5), replace(best, lr=best.lr * 1.5)]
         return next(iter(self.ranked(finalists, laboratory.PLACINGS, TUNING_SEEDS[1:]).items()))
 
-    def check_group_size(self) -> dict[str, float]:
-        """Return the distinct tokens of two chains and of eight, each with its best schedule."""
-        grids = {
-            n: [Setting(f"expansion.kind=chains expansion.chains={n}", *each) for each in SCHEDULES]
-            for n in (2, 8)
-        }
-        return {
-            f"{n} chains": min(self.ranked(grid, ["spread"], TUNING_SEEDS).values())
-            for n, grid in grids.items()
-        }
+    def check_group_size(self) -> dict[str, Costs]:
+        """Return the steps and the tokens of two chains and of eight, each at its better rate."""
+        found = {}
+        for keys in (CHAINS[0], CHAINS[-1]):
+            best, _ = self.ranked([Setting(keys, *each) for each in SCHEDULES[:2]], ["spread"], TUNING_SEEDS)
+            runs = self.costs(Run(best, "spread", seed) for seed in TUNING_SEEDS)
+            found[keys] = {name: geometric_mean(run[name] for run in runs) for name in ("steps", COSTS[0])}
+        return found
 
 
 def estimate(logs: np.ndarray) -> dict[str, float]:
@@ -277,7 +275,7 @@ def whole_study(study: Study) -> dict[str, object]:
 
 def quick_study(study: Study) -> dict[str, object]:
     """Two untuned arms on two seeds, to a lower target. It shows only that the parts work."""
-    arms = {"chains": Setting(CHAINS[1], 8, 2e-3), "forks": Setting(FORKS[1], 8, 2e-3)}
+    arms = {"chains": Setting(CHAINS[2], 8, 2e-3), "forks": Setting(FORKS[1], 8, 2e-3)}
     results = {
         arm: {"late": study.costs(Run(each, "late", seed, 0.5) for seed in (0, 1))}
         for arm, each in arms.items()

@@ -6,12 +6,20 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from raypipe.config.loading import load_recipe
 from raypipe.config.roles import FlowConfig
 from raypipe.flow.admission import Admission, Result
 from raypipe.flow.ledger import State
+from raypipe.flow.order import Order
+from raypipe.flow.selection import selection_of
 from raypipe.flow.stage import Stage
+from raypipe.problem import Problem
 from raypipe.util.errors import RunError
 
+ORDER = Order([Problem("d", str(n), "?", ()) for n in range(3)], seed=0)
+RECIPES = {
+    kind: load_recipe("quickstart", [f"selection.kind={kind}"]) for kind in ("all", "beliefs", "dynamic")
+}
 any_one = st.integers(0, 99)
 has_leases = precondition(lambda self: self.leases)
 
@@ -22,12 +30,16 @@ class Flow(RuleBasedStateMachine):
         staleness=st.integers(0, 2),
         tickets=st.integers(1, 14),
         is_staged=st.booleans(),
+        kind=st.sampled_from(["all", "all", "beliefs", "dynamic"]),
     )
-    def start(self, size, staleness, tickets, is_staged):
+    def start(self, size, staleness, tickets, is_staged, kind):
         config = FlowConfig(
             groups_per_step=size, max_staleness=staleness, attempts=2, lease_s=10, max_queue_bytes=5
         )
-        self.new = lambda: Admission(config, 99, tickets, Stage(1, 1, 1) if is_staged else None)
+        recipe, is_staged = RECIPES[kind].model_copy(update={"flow": config}), is_staged and kind == "all"
+        self.new = lambda: Admission(
+            config, 99, tickets, Stage(1, 1, 1) if is_staged else None, selection_of(recipe, ORDER)
+        )
         self.flow, self.config, self.tickets, self.now, self.holders = self.new(), config, tickets, 0, [0, 1]
         self.leases, self.oldest, self.batches = [], {}, []
         self.checkpoint()
@@ -37,15 +49,16 @@ class Flow(RuleBasedStateMachine):
         for _ in range(count):
             could = self.flow.available()
             lease = self.flow.lease(self.now, str(self.holders[holder]))
-            assert bool(lease) == bool(could)
+            skipped_the_rest = self.flow.counts["skipped"] and not lease and not self.flow.available()
+            assert bool(lease) == bool(could) or skipped_the_rest
             self.leases += [lease] * bool(lease)  # And never forgotten, so that results come late and twice.
 
     @has_leases
-    @rule(which=any_one, newer=st.integers(0, 3), is_barren=st.booleans())
-    def complete(self, which, newer, is_barren):
+    @rule(which=any_one, newer=st.integers(0, 3), is_barren=st.booleans(), reward=st.integers(0, 1))
+    def complete(self, which, newer, is_barren, reward=0):
         lease = self.leases[-1 - which % len(self.leases)]
         version = min(lease.min_version + newer, self.flow.version)
-        if self.flow.complete(lease, Result(version, 2, is_barren)):
+        if self.flow.complete(lease, Result(version, 2, is_barren, rewards=[reward, 1])):
             self.oldest[lease.ticket] = version
             assert not self.flow.complete(lease, Result(0, 2))
 

@@ -59,6 +59,18 @@ def test_seeds_are_grouped_and_differences_are_paired_by_question(stored, tmp_pa
     assert "+0.100 (" in run(*runs).stdout
 
 
+def test_cost_is_in_distinct_tokens_unless_a_run_began_before_they_were_counted(stored):
+    runs = [stored(recipe, 0, range(200)) for recipe in ("quickstart-grpo", "quickstart")]
+    old, new = {"spent/generated_tokens": 900, "spent/tool_calls": 90}, {"spent/distinct_tokens": 333}
+    for each in runs:
+        RunDirectory(each).write_metrics([{"step": step} | old | new for step in (0, 8)])
+    assert compare(*runs)["axes"] == ["step", "distinct_tokens", "calls_made", "seconds"]
+    assert "333" in run(*runs).stdout.split()
+    RunDirectory(runs[0]).write_metrics([{"step": 0} | old, {"step": 8} | old | new])
+    assert compare(*runs)["axes"] == ["step", "generated_tokens", "tool_calls", "seconds"]
+    assert "333" not in run(*runs).stdout.split()
+
+
 def test_one_lucky_seed_does_not_make_a_clear_gain(stored):
     runs = [stored("quickstart-grpo", seed, range(200)) for seed in range(3)]
     runs += [stored("quickstart", seed, range(right)) for seed, right in enumerate([190, 190, 400])]
