@@ -34,15 +34,15 @@ RATES = (1e-3, 2e-3)
 
 CHAINS = [f"expansion.kind=chains expansion.chains={n}" for n in (2, 4, 8)]
 FORKS = [f"expansion.kind=outcome expansion.{each}" for each in ("budget=6", "budget=12", "refinements=3")]
-OURS = {
-    "forks": FORKS,
-    "forks with choice": [f"{each} selection.kind=beliefs selection.pilot=0" for each in FORKS],
-    "chains with choice": [f"{each} selection.kind=beliefs" for each in CHAINS],
-}
-ARMS = OURS | {
+BELIEFS = "selection.kind=beliefs selection.pilot="
+ARMS = {
     "chains": CHAINS,
     "Tree-GRPO": [f"expansion.kind=random expansion.trees={n} advantage=tree+group" for n in (1, 2, 4)],
+    "forks": FORKS,
+    "forks with choice": [f"{each} {BELIEFS}0" for each in FORKS],
+    "chains with choice": [f"{CHAINS[1]} {BELIEFS}0", f"{CHAINS[1]} {BELIEFS}2", f"{CHAINS[2]} {BELIEFS}2"],
 }
+OURS = ("forks", "forks with choice", "chains with choice")
 RECIPE = {
     "run": {"steps": 100_000, "checkpoint_every": 100_000},
     "model": {"precision": "fp32", "device": "cpu"},
@@ -165,8 +165,10 @@ def estimate(logs: np.ndarray) -> dict[str, float]:
 
 
 def whole_study(workers: Workers) -> Row:
-    check = check_group_size(workers)
-    tuned = {arm: tune(workers, variants) for arm, variants in ARMS.items()}
+    check, tuned = check_group_size(workers), {}
+    for arm, variants in ARMS.items():  # An arm at a time, so that a study which is cut short has whole arms.
+        setting, _ = tuned[arm] = tune(workers, variants)
+        workers.results(setting.runs(list(PLACINGS), RESULT_SEEDS))
     best = min(OURS, key=lambda arm: tuned[arm][1])  # The tuning seeds choose it, and not the results.
     result = measure(
         workers, {arm: each for arm, (each, _) in tuned.items()}, list(PLACINGS), RESULT_SEEDS, best

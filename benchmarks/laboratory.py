@@ -1,8 +1,9 @@
 """A task and a model on which a whole run of RL takes seconds.
 
-An episode passes 16 doors, and takes one action at each. A door and an action are one token each. Any of
-three moves passes a plain door, and only one of six keys opens a lock. Each problem has four locks, which are
-its decisive turns. The reward is 1 if all four were opened, and nothing before the end shows whether one was.
+An episode passes 16 doors, and takes one action at each. A door and an action are one token each. Any action
+passes a plain door, where the model picks one of three moves. Only one of six keys opens a lock. Each problem
+has four locks, which are its decisive turns. The reward is 1 if all four were opened, and nothing before the
+end shows whether one was.
 
 The model is pre-trained on demonstrations that know half of the locks, and guess at the others. A problem has
 0 to 4 unknown locks, so at first it is solved always, or once in 6, 36, 216 or 1,296 tries. Held-out problems

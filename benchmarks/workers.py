@@ -37,6 +37,8 @@ def train_until(recipe: Recipe, result_of: Callable[[list[Row]], Row | None]) ->
             raise
     finally:
         has_ended.set()
+    if not found:
+        raise RuntimeError(f"The run in {recipe.run.dir} ended before it had a result.")
     return found
 
 

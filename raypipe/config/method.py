@@ -39,8 +39,8 @@ class RandomExpansionConfig(Section):
 class OutcomeConfig(Section):
     # forks until some paths succeed and others fail; see docs/methods.md#forks-by-outcome
     kind: Literal["outcome"] = "outcome"
-    paths: int = Field(2, ge=2)  # paths sampled at once, in each round; the first round's are chains
-    # no new round starts once a group has generated this many times the tokens of its average chain
+    paths: int = Field(2, ge=2)  # the most paths that a group samples at once
+    # no new round starts once a group has generated this many times the tokens of its first chain
     budget: PositiveFloat = 12
     # the most rounds of forks from the one path with the rare outcome, in a lopsided group
     refinements: NonNegativeInt = 0

@@ -277,6 +277,11 @@ class Recipe(Section):
                 f"selection.kind={self.selection.kind} would skip the unsolved problems, from which boundary "
                 "teaches the agent to abstain"
             )
+        if self.boundary and isinstance(self.expansion, OutcomeConfig):
+            raise ValueError(
+                "boundary judges from a whole group whether a problem is unsolved, and "
+                "expansion.kind=outcome stops a group early"
+            )
         if isinstance(self.selection, BeliefsConfig) and self.selection.pilot and self.advantage == "tree":
             raise ValueError("a pilot's chains have no advantage with advantage=tree: set selection.pilot=0")
         if isinstance(self.expansion, OutcomeConfig) and self.advantage == "tree":

@@ -15,7 +15,7 @@ class BeliefsConfig(Section):
     # those that are likely to give mixed rewards; see docs/methods.md#choosing-problems
     kind: Literal["beliefs"] = "beliefs"
     # `[low, high]`: a problem is sampled if a success rate that is drawn from its belief lies in this range
-    band: tuple[float, float] = (0.02, 0.5)
+    band: tuple[float, float] = (0.02, 0.6)
     floor: float = Field(0.1, ge=0.01, le=1)  # the chance that a problem is sampled whatever its belief
     pilot: NonNegativeInt = 2  # chains with which a problem is tried the first time; 0 is the whole group
     decay: float = Field(0.5, ge=0, le=1)  # how much a problem's earlier results count beside its newest

@@ -4,7 +4,6 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 
 from raypipe.agent import Agent
 from raypipe.config.method import OutcomeConfig
@@ -68,7 +67,7 @@ class _Grower:
 
 
 class OutcomeForks:
-    """An expansion that starts with a few chains, and forks from them until their rewards differ.
+    """An expansion that starts with one chain, and adds forks until their rewards differ.
 
     It learns from all the groups that it grows: how deep to fork, and what the best reward is.
     """
@@ -85,20 +84,21 @@ class OutcomeForks:
         return grower.trees
 
     async def _find_contrast(self, grower: _Grower) -> list[_Path]:
-        """Sample rounds of paths until their rewards differ, or are all the best, or the budget is spent."""
-        count, rng = self._config.paths, grower.rng
-        paths = await grower.sample([(None, 0)] * count)
-        chain_tokens, spent = fmean(path.tokens for path in paths), float(count)
+        """Sample rounds of forks until the rewards differ, or are all the best, or the budget is spent."""
+        rng, paths, spent = grower.rng, await grower.sample([(None, 0)]), 1.0
         while True:
-            self._rewards.add(rewards := [path.reward for path in paths])
-            if len(set(rewards)) > 1 or self._rewards.is_best(rewards[0]) or spent >= self._config.budget:
-                return paths
+            count = min(len(paths), self._config.paths)
             sources = [(rng.choice(paths), self._depths.choose(rng)) for _ in range(count)]
             forks = await grower.sample([(path, int(depth * path.turns)) for path, depth in sources])
-            for (source, depth), fork in zip(sources, forks, strict=True):
-                spent += (cost := max(_MIN_COST, fork.tokens / chain_tokens))
-                self._depths.record(depth, cost, is_contrast=fork.reward != source.reward)
             paths += forks
+            self._rewards.add(rewards := [path.reward for path in paths])
+            is_solved = self._rewards.is_best(rewards[0])
+            for (source, depth), fork in zip(sources, forks, strict=True):
+                spent += (cost := max(_MIN_COST, fork.tokens / paths[0].tokens))
+                if not is_solved:  # A solved problem has no contrast at any depth.
+                    self._depths.record(depth, cost, is_contrast=fork.reward != source.reward)
+            if len(set(rewards)) > 1 or is_solved or spent >= self._config.budget:
+                return paths
 
     async def _refine(self, grower: _Grower, rare: _Path) -> None:
         """Fork from the path with the rare outcome, and bisect until the continuations are mixed."""

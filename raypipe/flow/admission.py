@@ -96,7 +96,6 @@ class Admission:
 
     def complete(self, lease: Lease, result: Result) -> bool:
         """Record a lease's result. Return False, and ignore the result, if the lease is no longer valid."""
-        self.ledger.cost.update(result.budget)
         entry = self.ledger.leased(lease.ticket, lease.attempt)
         if entry is None:
             return False
@@ -104,7 +103,8 @@ class Admission:
         self.ledger.move(entry, State.READY)
         self._suspects.returned(entry, has_succeeded=True)
         entry.cost.update(result.cost)
-        self._streak = DropStreak(self.ledger.issued)
+        self.ledger.cost.update(result.budget)
+        self._streak = DropStreak(self._tried())
         if entry.ticket in self._barred:
             self._drop(entry, self._barred[entry.ticket])
         elif reason := self._selection.skips(entry.ticket, result.rewards, bool(lease.pilot)):
@@ -216,7 +216,7 @@ class Admission:
             self._selection.restore(selection)
         self.stage = snapshot["stage"] and Stage(**snapshot["stage"])
         self.ledger.restore(snapshot)
-        self._streak = DropStreak(self.ledger.issued)
+        self._streak = DropStreak(self._tried())
         for entry in self.ledger.having(State.PENDING):
             self._suspects.wait(entry)
 
@@ -272,6 +272,10 @@ class Admission:
         entry.was_stale = True
         self.counts["stale"] += 1
 
+    def _tried(self) -> int:
+        """Return how many tickets have been issued and not skipped."""
+        return self.ledger.issued - self.counts["skipped"]
+
     def _next_open_step(self) -> int:
         """Return the first step whose batch is not yet assembled."""
         return self.version + (1 if self._batch is None else 2)
@@ -292,7 +296,7 @@ class Admission:
         if ledger.ready_bytes >= self._config.max_queue_bytes:
             batches = min(batches, 1)
         room = min(batches * size - len(ledger.open), self._tickets - ledger.issued)
-        return max(0, int(min(room, self._streak.room(ledger.issued))))
+        return max(0, int(min(room, self._streak.room(self._tried()))))
 
     def _assemble(self) -> list[int] | None:
         size, ledger = self._config.groups_per_step, self.ledger
@@ -311,13 +315,18 @@ class Admission:
             return None
         if len(ready) < size:
             # Failures return sooner than successes, so a streak of drops counts only with nothing in flight.
-            if not self._streak.room(ledger.issued):
+            if not self._streak.room(self._tried()):
                 raise _all_dropped(self._streak.reasons)
             if ledger.issued < self._tickets:
                 return None
             # No problem is left with which to tell an outage from some bad problems, so go by their share.
             if self._streak.is_most_of(min(ledger.issued, (self._config.max_staleness + 1) * size)):
                 raise _all_dropped(self._streak.reasons)
+            if self.counts["skipped"] == ledger.issued:
+                raise RunError(
+                    f"All {ledger.issued} problems were skipped, since no group had mixed rewards. "
+                    "Check the reward, or set selection.kind=all."
+                )
             if len(ledger.dropped) == ledger.issued:
                 raise _all_dropped(ledger.drop_reasons())
         return [entry.ticket for entry in sorted(ready, key=_priority)[:size]]

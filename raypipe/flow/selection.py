@@ -11,7 +11,7 @@ from raypipe.flow.order import MixedOrder, Order
 from raypipe.protocols.reward import RewardRange
 from raypipe.util.seeds import derive_seed
 
-UNLIKELY = "its rewards were unlikely to differ"
+UNLIKELY = "it seemed too easy or too hard"
 FLAT = "its rewards were all equal"
 SKIPS = (UNLIKELY, FLAT)  # the reasons for which a problem goes untrained by choice, and not by a fault
 
@@ -62,6 +62,12 @@ class DynamicSampling(Selection):
 
     def advance(self) -> None:
         self._admitted = 0
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"admitted": self._admitted, "kept": sorted(self._kept)}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self._admitted, self._kept = snapshot["admitted"], set(snapshot["kept"])
 
 
 class Beliefs(Selection):

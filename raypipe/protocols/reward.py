@@ -7,6 +7,7 @@ from typing import Protocol
 from raypipe.problem import Problem
 from raypipe.tree import Group, Node
 from raypipe.util.concurrency import together
+from raypipe.util.errors import InputError
 from raypipe.util.shared_calls import SharedCalls
 
 
@@ -62,6 +63,10 @@ class EarlyScores:
         self._shared = SharedCalls(self._look_up, remembers=False)
 
     async def reward_of(self, path: list[Node]) -> float:
+        if not path or path[0].action_ids:
+            raise InputError(
+                "agent.score needs a whole path, which starts at its root, as `tree.path` gives."
+            )
         self._paths.setdefault(id(path[-1]), list(path))
         return (await self._shared(id(path[-1]))).value
 

@@ -109,8 +109,8 @@ def test_distinct_tokens_are_those_of_each_groups_trie(run):
 def test_skipped_problems_are_accounted_for_and_the_beliefs_outlive_a_resume(run):
     rows, counts = lines(run.folder / "run/dropped.jsonl"), audit(run.folder / "run")
     assert (counts["trained"], run.summary["dropped"]) == (18, {})
-    assert run.summary["skipped"] == {"its rewards were unlikely to differ": len(rows)} and rows
-    assert f"unlikely to differ: {len(rows)}" in closing_words(run.summary, run.recipe, "recipe.yaml")
+    assert run.summary["skipped"] == {"it seemed too easy or too hard": len(rows)} and rows
+    assert f"too hard: {len(rows)}" in closing_words(run.summary, run.recipe, "recipe.yaml")
     state = json.loads((run.folder / "run/checkpoints/step-000006/state.json").read_text())
     believed = {id_: won + lost for _, id_, won, lost in state["flow"]["selection"]["counts"]}
     assert believed == Counter(group.problem_id for group in run.groups for _ in group.kept_leaves())

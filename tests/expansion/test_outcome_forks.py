@@ -1,6 +1,7 @@
 """Forks by outcome, in a corridor where each turn is one digit and some turns decide the reward."""
 
 import asyncio
+import operator
 import random
 from statistics import fmean
 
@@ -13,6 +14,7 @@ from raypipe.protocols.engine import Completion
 from raypipe.protocols.environment import Outcome
 from raypipe.protocols.reward import EarlyScores, Score
 from raypipe.tree import Group, Node, tokens_of
+from raypipe.util.errors import InputError
 from tests.scripted import PROBLEM
 
 
@@ -66,27 +68,27 @@ def test_every_path_is_whole_and_scored_once_and_the_search_stops_at_the_first_c
         assert {len(path) for path in paths} == {17}
         assert sorted(id(path[-1]) for path in corridor.scored) == sorted(id(path[-1]) for path in paths)
         assert [path[-1].reward for path in paths] == [corridor.reward(path) for path in paths]
-        assert not any(map(corridor.reward, corridor.scored[:-3]))
+        assert len(set(map(corridor.reward, corridor.scored[:-3]))) <= 1
 
 
-def test_a_solved_problem_gets_one_round_and_a_hopeless_one_the_whole_budget():
+def test_a_solved_problem_gets_two_paths_and_a_hopeless_one_the_whole_budget():
     expansion = forks(budget=5)
     assert 5 * 16 <= tokens(Corridor(None).grow(expansion, 0)) < 7 * 16
-    assert tokens(Corridor([]).grow(expansion, 1)) == 2 * 16
+    assert len(Corridor([]).grow(expansion, 1).kept_leaves()) == 2
     assert 5 * 16 <= tokens(Corridor(None).grow(expansion, 2)) < 7 * 16
 
 
 def test_forks_that_cost_almost_nothing_are_still_limited():
     expansion = forks(budget=4)
     sizes = [len(Corridor([15], 40, first_tokens=999).grow(expansion, n).kept_leaves()) for n in range(30)]
-    assert max(sizes) == 2 + 2 * 8
+    assert 3 * 8 <= max(sizes) <= 1 + 3 * 8 + 1
 
 
 @pytest.mark.parametrize(("decisive", "turns_per_fork"), [(1, 16), (9, 8), (13, 4)])
 def test_it_learns_the_deepest_fork_that_comes_before_the_decisive_turn(decisive, turns_per_fork):
     expansion = forks()
     groups = [Corridor([decisive]).grow(expansion, seed) for seed in range(120)][60:]
-    spent = sum(tokens(group) - 32 for group in groups) / sum(len(each.kept_leaves()) - 2 for each in groups)
+    spent = sum(tokens(group) - 16 for group in groups) / sum(len(each.kept_leaves()) - 1 for each in groups)
     assert spent == pytest.approx(turns_per_fork, rel=0.2)
 
 
@@ -98,22 +100,21 @@ def test_an_episode_of_one_turn_gets_only_chains():
 
 
 def test_a_rare_success_is_forked_until_its_continuations_are_mixed():
-    """Turns 5 and 6 decide. A fork after 8 turns always succeeds, and one after 4 hardly ever does."""
-    expansion, seen = forks(paths=8, budget=1, refinements=9), 0
-    for seed in range(40):
-        corridor = Corridor([5, 6], digits=3)
-        corridor.grow(expansion, seed)
-        chains, *rounds = (corridor.scored[start : start + 8] for start in range(0, len(corridor.scored), 8))
-        if sum(map(corridor.reward, chains)) != 1:
-            assert rounds == []
+    """Turns 5 and 6 decide. A fork after 8 turns always succeeds, and one after 4 seldom does."""
+    seen = 0
+    for seed in range(30):
+        before = Corridor([5, 6], digits=3).grow(forks(paths=8), seed).kept_paths()
+        (corridor := Corridor([5, 6], digits=3)).grow(forks(paths=8, refinements=3), seed)
+        found, extra = corridor.scored[: len(before)], corridor.scored[len(before) :]
+        rounds = [extra[start : start + 8] for start in range(0, len(extra), 8)]
+        if len(found) < 4 or sum(map(corridor.reward, found)) != 1:
+            assert rounds == [] or sum(map(corridor.reward, found)) == len(found) - 1  # A rare failure.
             continue
-        rare, seen = max(chains, key=corridor.reward), seen + 1
-        kept = [
-            {sum(a is b for a, b in zip(rare[1:], path[1:], strict=True)) for path in each} for each in rounds
-        ]
-        assert kept == [{8}, {4}, {6}][: len(rounds)] or len(rounds) > 3
-        assert all(len(set(map(corridor.reward, each))) == 1 for each in rounds[:-1])
-        assert len(set(map(corridor.reward, rounds[-1]))) == 2 or len(rounds) > 3
+        rare, seen = max(found, key=corridor.reward), seen + 1
+        kept = [{sum(map(operator.is_, rare[1:], path[1:])) for path in each} for each in rounds]
+        assert kept == [{8}, {4}, {6}][: len(rounds)]
+        is_mixed = [len(set(map(corridor.reward, each))) == 2 for each in rounds]
+        assert is_mixed in ([False, True], [False, False, True], [False] * 3)
     assert seen > 8
 
 
@@ -129,14 +130,16 @@ def test_distinct_tokens_are_the_distinct_prefixes_that_end_in_a_sampled_token()
 def test_only_a_reward_that_was_asked_for_the_trained_path_is_kept():
     """A rule's own guess, or the reward of a part of the path, must not reach the learner."""
     corridor = Corridor([], turns=2)
-    group, early = corridor.grow(forks(paths=3, budget=1), 0), EarlyScores(corridor.score)
-    whole, cut, _ = group.kept_paths()
+    group, early = corridor.grow(forks(budget=4), 0), EarlyScores(corridor.score)
+    whole, cut, *others = group.kept_paths()
 
     async def ask():
-        await asyncio.gather(early.reward_of(whole), early.reward_of(whole), early.reward_of(cut[1:]))
+        await asyncio.gather(early.reward_of(whole), early.reward_of(whole), early.reward_of(cut[::2]))
         return await early.reward_of(whole)
 
     corridor.scored.clear()
     assert (asyncio.run(ask()), len(corridor.scored)) == (1, 2)
+    with pytest.raises(InputError, match="starts at its root"):
+        asyncio.run(early.reward_of(whole[1:]))
     early.store(group)
-    assert [leaf.reward for leaf in group.kept_leaves()] == [1, None, None]
+    assert [leaf.reward for leaf in group.kept_leaves()] == [1, None, *[None] * len(others)]

@@ -11,7 +11,7 @@ from raypipe.flow.admission import Admission, Result
 from raypipe.flow.order import Order
 from raypipe.flow.selection import FLAT, UNLIKELY, selection_of
 from raypipe.problem import Problem
-from raypipe.util.errors import InputError
+from raypipe.util.errors import InputError, RunError
 
 RATES = {"solved": 1.0, "open": 0.25, "hopeless": 0.0}
 ORDER = Order([Problem("d", f"{kind}-{n}", "?", ()) for kind in RATES for n in range(10)], seed=0)
@@ -101,13 +101,23 @@ def test_dynamic_sampling_trains_only_mixed_groups():
 
 def test_a_step_with_no_mixed_group_still_ends():
     flow = admission("selection={kind: dynamic, max_batches: 3}")
-    assert [step(flow, lambda _: [0, 0])[0] for _ in range(2)] == [[8, 9, 10, 11], [20, 21, 22, 23]]
+    assert step(flow, lambda _: [0, 0])[0] == [8, 9, 10, 11]
+    flow.lease(0)  # The next step has begun when the checkpoint is taken.
+    resumed = admission("selection={kind: dynamic, max_batches: 3}")
+    resumed.restore(json.loads(json.dumps(flow.snapshot())))
+    assert step(resumed, lambda _: [0, 0])[0] == [20, 21, 22, 23]
+
+
+def test_a_run_that_skips_all_its_data_says_so():
+    with pytest.raises(RunError, match="All 30 problems were skipped"):
+        step(admission("selection.kind=dynamic", tickets=30), lambda _: [0, 0])
 
 
 @pytest.mark.parametrize(
     ("recipe", "overrides", "message"),
     [
         ("bapo-world", "selection.kind=dynamic", "would skip the unsolved problems"),
+        ("bapo-world", "expansion.kind=outcome", "stops a group early"),
         ("quickstart", "selection.kind=beliefs advantage=tree", "set selection.pilot=0"),
         ("quickstart", "selection.kind=beliefs selection.band=[0.5,0.5]", "low < high"),
         ("quickstart", "selection.kind=beliefs selection.floor=0", "selection.floor"),
