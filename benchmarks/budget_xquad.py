@@ -27,24 +27,24 @@ ARMS = {"chains": ["expansion={kind: chains, chains: 4}", "selection.kind=all"],
 COSTS = ("step", "spent/distinct_tokens", "spent/generated_tokens", "spent/calls_made", "time/elapsed_s")
 
 
-def train_and_evaluate(study: Path, name: str) -> Row:
-    """Make the warm start or an arm's run, as `name` says. Return its test scores and its costs."""
-    arm, _, seed = name.partition("-")
-    folder, start = study / name, f"{study}/start/checkpoints/step-000000"
+def work(study: Path, name: str) -> Row:
+    """Make the warm start or an arm's run, and return its costs. For `NAME-test`, return NAME's scores."""
+    run, start = study / name.removesuffix("-test"), f"{study}/start/checkpoints/step-000000"
+    arm, _, seed = run.name.partition("-")
     tracking = f"tracking.uri=sqlite:///{study}/mlflow-{min(os.sched_getaffinity(0))}.db"
-    overrides = [f"run.name={arm}", f"run.dir={folder}", "eval.splits=[]", "flow.max_staleness=0", tracking]
+    if name != run.name:
+        weights = start if arm == "start" else str(run)
+        request = EvalRequest(weights, limit=QUESTIONS, out=str(study / name), overrides=[tracking])
+        scores = run_evaluation(request, in_process=True)
+        return {key: round(scores[key], 3) for key in ("em", "f1", "well_formed")}
+    overrides = [f"run.name={arm}", f"run.dir={run}", "eval.splits=[]", "flow.max_staleness=0", tracking]
     if arm == "start":
         run_recipe(load_recipe("xquad-forks", [*overrides, "run.steps=1", *ARMS["chains"]]), in_process=True)
-        weights, costs = start, dict.fromkeys(COSTS, 0)
-    else:
-        overrides += [f"run.fork={start}", f"run.seed={seed}", "run.steps=1000", "run.keep_checkpoints=1"]
-        train_until(load_recipe("xquad-forks", overrides + ARMS[arm]), has_spent_budget)
-        run = StoredRun(str(folder))
-        weights, line = str(folder), run.metrics()[run.checkpoints()[-1].step]
-        costs = {key: round(line[key]) for key in COSTS}
-    request = EvalRequest(weights, limit=QUESTIONS, out=f"{folder}-test", overrides=[tracking])
-    scores = run_evaluation(request, in_process=True)
-    return {key: round(scores[key], 3) for key in ("em", "f1", "well_formed")} | costs
+        return dict.fromkeys(COSTS, 0)
+    overrides += [f"run.fork={start}", f"run.seed={seed}", "run.steps=1000", "run.keep_checkpoints=1"]
+    train_until(load_recipe("xquad-forks", overrides + ARMS[arm]), has_spent_budget)
+    line = (stored := StoredRun(str(run))).metrics()[stored.checkpoints()[-1].step]
+    return {key: round(line[key]) for key in COSTS}
 
 
 def has_spent_budget(lines: list[Row]) -> Row | None:
@@ -55,17 +55,18 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--jobs", type=int, default=2, help="runs at once, with a core and 8 GB each")
+    parser.add_argument("--jobs", type=int, default=2, help="runs at once, with a core and 10 GB each")
     parser.add_argument("--out", type=Path, default=Path("runs/budget-xquad"))
     given = parser.parse_args()
     (study := given.out.absolute()).mkdir(parents=True, exist_ok=True)
-    workers = Workers(partial(train_and_evaluate, study), study / "results.jsonl", given.jobs)
-    names = [f"{arm}-{seed}" for seed in SEEDS for arm in ARMS]
-    rows = dict(zip(["start", *names], workers.results(["start"]) + workers.results(names), strict=True))
-    print(
-        lay_out_table(
-            [["", *rows["start"]], *([name, *map(str, row.values())] for name, row in rows.items())]
-        )
-    )
-    print(compare([study / f"{name}-test" for name in ["start", *names]], study))
-    print(compare([study / f"{name}-test" for name in names], study))
+    workers = Workers(partial(work, study), study / "results.jsonl", given.jobs, is_large=True)
+    names = ["start", *(f"{arm}-{seed}" for seed in SEEDS for arm in ARMS)]
+    tests = [f"{name}-test" for name in names]
+    workers.results(names[:1])
+    rows = [
+        costs | scores for costs, scores in zip(workers.results(names), workers.results(tests), strict=True)
+    ]
+    cells = [[name, *map(str, row.values())] for name, row in zip(names, rows, strict=True)]
+    print(lay_out_table([["", *rows[0]], *cells]))
+    print(compare([study / name for name in tests], study))
+    print(compare([study / name for name in tests[1:]], study))

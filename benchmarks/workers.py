@@ -1,5 +1,6 @@
 """Trains a study's runs as jobs in one process each, and stops each when its metrics say so."""
 
+import atexit
 import itertools
 import json
 import multiprocessing
@@ -9,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 from typing import Any
 
@@ -45,15 +47,18 @@ def train_until(recipe: Recipe, result_of: Callable[[list[Row]], Row | None]) ->
 class Workers:
     """Processes with a core each. They call `work` on the names of runs, and a file keeps the results."""
 
-    def __init__(self, work: Callable[[str], Row], file: Path, jobs: int) -> None:
+    def __init__(self, work: Callable[[str], Row], file: Path, jobs: int, is_large: bool = False) -> None:
+        """A job does not give all its memory back, so with `is_large` each run gets a new process."""
         self._work, self._file = work, file
         file.touch()
         self._known = {row.pop("run"): row for row in map(json.loads, file.read_text().splitlines())}
         context = multiprocessing.get_context("spawn")
-        cores = context.Queue()
+        cores = context.SimpleQueue()
         for core in itertools.islice(itertools.cycle(os.sched_getaffinity(0)), jobs):
             cores.put(core)
-        self._pool = ProcessPoolExecutor(jobs, context, _start, (cores,))
+        self._pool = ProcessPoolExecutor(
+            jobs, context, _start, (cores,), max_tasks_per_child=is_large or None
+        )
 
     def results(self, names: Iterable[str]) -> list[Row]:
         """Return each run's result, from the file if it is there."""
@@ -71,6 +76,7 @@ class Workers:
         return [self._known[name] for name in names]
 
 
-def _start(cores: "multiprocessing.Queue[int]") -> None:
-    os.sched_setaffinity(0, {cores.get()})
+def _start(cores: "SimpleQueue[int]") -> None:
+    os.sched_setaffinity(0, {core := cores.get()})
+    atexit.register(cores.put, core)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Hundreds of runs would each show their progress.
