@@ -33,7 +33,7 @@ TUNING_SEEDS, RESULT_SEEDS = (100, 101, 102), range(10)
 RATES = (1e-3, 2e-3)
 
 CHAINS = [f"expansion.kind=chains expansion.chains={n}" for n in (2, 4, 8)]
-FORKS = [f"expansion.kind=outcome expansion.{each}" for each in ("budget=6", "budget=12", "refinements=3")]
+FORKS = [f"expansion.kind=outcome expansion.budget={n}" for n in (6, 12, "12 expansion.refinements=3")]
 BELIEFS = "selection.kind=beliefs selection.pilot="
 ARMS = {
     "chains": CHAINS,
@@ -181,7 +181,7 @@ def whole_study(workers: Workers) -> Row:
 
 def quick_study(workers: Workers) -> Row:
     """Two untuned arms on two seeds, to a lower target. It shows only that the parts work."""
-    settings = {"chains": Setting(CHAINS[2], RATES[1]), "forks": Setting(FORKS[1], RATES[1])}
+    settings = {"chains": Setting(CHAINS[2], RATES[1]), "forks": Setting(FORKS[0], RATES[1])}
     return measure(workers, settings, ["late"], TUNING_SEEDS[:2], "forks")
 
 

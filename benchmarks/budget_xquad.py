@@ -23,7 +23,7 @@ from raypipe.launch.eval_inputs import EvalRequest
 from raypipe.store.stored import StoredRun
 
 BUDGET, QUESTIONS, SEEDS = 10_000, 160, range(3)
-ARMS = {"chains": ["expansion={kind: chains, chains: 4}", "selection.kind=all"], "forks": []}
+ARMS = {"chains": ["expansion={kind: chains, chains: 4}"], "forks": []}
 COSTS = ("step", "spent/distinct_tokens", "spent/generated_tokens", "spent/calls_made", "time/elapsed_s")
 
 

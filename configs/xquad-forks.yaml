@@ -1,13 +1,10 @@
-# Forks by outcome with problem choice, on real one-hop questions. It needs the files of `xquad`.
+# Forks by outcome, on real one-hop questions. It needs the files of `xquad`.
 extends: xquad
 run:
   steps: 16
 env:
   max_action_tokens: 32
   max_observation_tokens: 96
-selection:
-  kind: beliefs
-  pilot: 0  # A group begins with two paths anyway.
 expansion:
   kind: outcome
 advantage: group
