@@ -9,7 +9,7 @@ expansion:
   kind: outcome
 advantage: group
 reward:
-  metric: em  # With F1, almost any two paths would differ.
+  metric: em
 retriever:
   top_k: 1
 learner:

@@ -37,8 +37,9 @@ class RandomExpansionConfig(Section):
 
 
 class OutcomeConfig(Section):
-    # forks until some paths succeed and others fail; see docs/methods.md#forks-by-outcome
+    # forks until a path succeeds; see docs/methods.md#forks-by-outcome
     kind: Literal["outcome"] = "outcome"
+    success: float = 1.0  # the lowest reward that counts as a success
     paths: int = Field(2, ge=2)  # the most paths that a group samples at once
     # no new round starts once a group has generated this many times the tokens of its first chain
     budget: PositiveFloat = 6

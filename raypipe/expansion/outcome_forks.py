@@ -1,4 +1,4 @@
-"""Forks by outcome: an expansion that spends tokens on a problem only until its rewards differ."""
+"""Forks by outcome: an expansion that spends tokens on a problem only until a path succeeds."""
 
 import random
 from collections import Counter
@@ -9,7 +9,6 @@ from raypipe.agent import Agent
 from raypipe.config.method import OutcomeConfig
 from raypipe.expansion.fork_depths import DEPTHS, ForkDepths
 from raypipe.problem import Problem
-from raypipe.protocols.reward import RewardRange
 from raypipe.tree import Node, Tree
 from raypipe.util.concurrency import together
 
@@ -67,38 +66,40 @@ class _Grower:
 
 
 class OutcomeForks:
-    """An expansion that starts with one chain, and adds forks until their rewards differ.
+    """An expansion that starts with one chain, and adds forks until one succeeds.
 
-    It learns from all the groups that it grows: how deep to fork, and what the best reward is.
+    It learns how deep to fork from all the groups that it grows.
     """
 
     def __init__(self, config: OutcomeConfig) -> None:
-        self._config, self._depths, self._rewards = config, ForkDepths(), RewardRange()
+        self._config, self._depths = config, ForkDepths()
 
     async def grow(self, agent: Agent, problem: Problem, seed: int) -> list[Tree]:
         grower = _Grower(agent, problem, random.Random(seed))
-        paths = await self._find_contrast(grower)
+        paths = await self._find_success(grower)
         counts = Counter(path.reward for path in paths)
         if len(paths) >= _LOPSIDED and sorted(counts.values()) == [1, len(paths) - 1]:
             await self._refine(grower, rare=min(paths, key=lambda path: counts[path.reward]))
         return grower.trees
 
-    async def _find_contrast(self, grower: _Grower) -> list[_Path]:
-        """Sample rounds of forks until the rewards differ, or are all the best, or the budget is spent."""
+    async def _find_success(self, grower: _Grower) -> list[_Path]:
+        """Sample rounds of forks until some path has succeeded, or the budget is spent."""
         rng, paths, spent = grower.rng, await grower.sample([(None, 0)]), 1.0
         while True:
             count = min(len(paths), self._config.paths)
             sources = [(rng.choice(paths), self._depths.choose(rng)) for _ in range(count)]
             forks = await grower.sample([(path, int(depth * path.turns)) for path, depth in sources])
             paths += forks
-            self._rewards.add(rewards := [path.reward for path in paths])
-            is_solved = self._rewards.is_best(rewards[0])
             for (source, depth), fork in zip(sources, forks, strict=True):
                 spent += (cost := max(_MIN_COST, fork.tokens / paths[0].tokens))
-                if not is_solved:  # A solved problem has no contrast at any depth.
-                    self._depths.record(depth, cost, is_contrast=fork.reward != source.reward)
-            if len(set(rewards)) > 1 or is_solved or spent >= self._config.budget:
+                if not self._is_success(source):
+                    self._depths.record(depth, cost, self._is_success(fork))
+            if any(map(self._is_success, paths)) or spent >= self._config.budget:
                 return paths
+
+    def _is_success(self, path: _Path) -> bool:
+        # Not just a higher reward: stopping at points for form teaches a safe and useless answer.
+        return path.reward >= self._config.success
 
     async def _refine(self, grower: _Grower, rare: _Path) -> None:
         """Fork from the path with the rare outcome, and bisect until the continuations are mixed."""

@@ -2,13 +2,13 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from raypipe.config.recipe import Recipe
 from raypipe.config.selection import BeliefsConfig, DynamicConfig
 from raypipe.flow.order import MixedOrder, Order
-from raypipe.protocols.reward import RewardRange
 from raypipe.util.seeds import derive_seed
 
 UNLIKELY = "it seemed too easy or too hard"
@@ -68,6 +68,22 @@ class DynamicSampling(Selection):
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self._admitted, self._kept = snapshot["admitted"], set(snapshot["kept"])
+
+
+@dataclass
+class RewardRange:
+    """The lowest and the highest reward so far. They tell a success from a failure on any scale."""
+
+    low: float | None = None
+    high: float | None = None
+
+    def add(self, rewards: Sequence[float]) -> None:
+        known = [each for each in (self.low, self.high, *rewards) if each is not None]
+        self.low, self.high = min(known), max(known)
+
+    def is_best(self, reward: float) -> bool:
+        """Return whether no better reward has been seen, and a worse one has."""
+        return self.low is not None and self.high is not None and self.low < reward >= self.high
 
 
 class Beliefs(Selection):

@@ -1,6 +1,6 @@
 """The interface of a reward, and the scoring of a group's paths with one."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -17,22 +17,6 @@ class Score:
 
     value: float
     parts: dict[str, float]
-
-
-@dataclass
-class RewardRange:
-    """The lowest and the highest reward so far. They tell a success from a failure on any scale."""
-
-    low: float | None = None
-    high: float | None = None
-
-    def add(self, rewards: Sequence[float]) -> None:
-        known = [each for each in (self.low, self.high, *rewards) if each is not None]
-        self.low, self.high = min(known), max(known)
-
-    def is_best(self, reward: float) -> bool:
-        """Return whether no better reward has been seen, and a worse one has."""
-        return self.low is not None and self.high is not None and self.low < reward >= self.high
 
 
 class Reward(Protocol):

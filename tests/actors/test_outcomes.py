@@ -136,10 +136,14 @@ def test_pilots_and_failed_attempts_are_counted_though_they_are_thrown_away(tmp_
         ("shop", lambda text, rng: rng.choice(["Paris", "Rome", "Rome", "Rome"])),
     ],
 )
-def test_a_rehearsal_forks_until_the_rewards_differ(model_folder, recipe, say):
-    settings = [f"model.name={model_folder}", "expansion.kind=outcome", "env.max_context_tokens=4096"]
+def test_a_rehearsal_forks_until_a_path_succeeds(model_folder, recipe, say):
+    settings = [
+        f"model.name={model_folder}",
+        "expansion={kind: outcome, budget: 99}",
+        "env.max_context_tokens=4096",
+    ]
     rewards = [leaf.reward for leaf in rehearse(recipe, PROBLEM, say, settings).kept_leaves()]
-    assert len(set(rewards[:-2])) <= 1 < len(set(rewards))
+    assert min(rewards) < max(rewards) == 1 and rewards.count(1) <= 2
 
 
 def test_equal_calls_count_once_only_where_a_cache_answers_them():

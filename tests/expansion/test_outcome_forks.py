@@ -60,7 +60,7 @@ def tokens(group):
     return sum(len(node.action_ids) for node in group.nodes())
 
 
-def test_every_path_is_whole_and_scored_once_and_the_search_stops_at_the_first_contrast():
+def test_every_path_is_whole_and_scored_once_and_the_search_stops_at_the_first_success():
     expansion = forks(paths=3)
     for seed in range(30):
         corridor = Corridor([9])
@@ -68,7 +68,7 @@ def test_every_path_is_whole_and_scored_once_and_the_search_stops_at_the_first_c
         assert {len(path) for path in paths} == {17}
         assert sorted(id(path[-1]) for path in corridor.scored) == sorted(id(path[-1]) for path in paths)
         assert [path[-1].reward for path in paths] == [corridor.reward(path) for path in paths]
-        assert len(set(map(corridor.reward, corridor.scored[:-3]))) <= 1
+        assert not any(map(corridor.reward, corridor.scored[1:-3]))
 
 
 def test_a_solved_problem_gets_two_paths_and_a_hopeless_one_the_whole_budget():
@@ -76,6 +76,15 @@ def test_a_solved_problem_gets_two_paths_and_a_hopeless_one_the_whole_budget():
     assert 5 * 16 <= tokens(Corridor(None).grow(expansion, 0)) < 7 * 16
     assert len(Corridor([]).grow(expansion, 1).kept_leaves()) == 2
     assert 5 * 16 <= tokens(Corridor(None).grow(expansion, 2)) < 7 * 16
+
+
+def test_points_for_form_do_not_end_the_search():
+    """Otherwise the groups of a weak model would teach only the form, and never hold a right answer."""
+    corridor = Corridor(None)
+    corridor.reward = lambda path: 0.2 * (path[-1].action_ids[0] % 2)
+    for seed in range(5):
+        assert tokens(corridor.grow(forks(budget=5), seed)) >= 5 * 16
+        assert tokens(corridor.grow(forks(budget=5, success=0), seed)) <= 2 * 16
 
 
 def test_forks_that_cost_almost_nothing_are_still_limited():
@@ -86,7 +95,7 @@ def test_forks_that_cost_almost_nothing_are_still_limited():
 
 @pytest.mark.parametrize(("decisive", "turns_per_fork"), [(1, 16), (9, 8), (13, 4)])
 def test_it_learns_the_deepest_fork_that_comes_before_the_decisive_turn(decisive, turns_per_fork):
-    expansion = forks()
+    expansion = forks(budget=12)
     groups = [Corridor([decisive]).grow(expansion, seed) for seed in range(120)][60:]
     spent = sum(tokens(group) - 16 for group in groups) / sum(len(each.kept_leaves()) - 1 for each in groups)
     assert spent == pytest.approx(turns_per_fork, rel=0.2)
