@@ -44,7 +44,7 @@ def closing_words(summary: dict[str, Any], recipe: Recipe, source: str) -> str:
             _change(each, first, last) for each in headlines if each.name in first and each.name in last
         ]
     control = task.with_trees if recipe.expansion.kind == "chains" else _GRPO
-    if control.endswith("advantage=tree") and getattr(recipe.selection, "pilot", 0):
+    if control.endswith("advantage=tree") and recipe.selection.kind == "beliefs":
         control += " selection.pilot=0"
     uri, folder = summary["mlflow"]["uri"], shlex.quote(summary["dir"])
     curves = (

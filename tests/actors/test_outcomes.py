@@ -131,7 +131,9 @@ def test_pilots_and_failed_attempts_are_counted_though_they_are_thrown_away(tmp_
     [
         (
             "quickstart",
-            lambda text, rng: rng.choice(["<search>Ann</search>"] * 3 + ["<answer>Paris</answer>"]),
+            lambda text, rng: rng.choice(
+                ["<search>Ann</search>", "<answer>Rome</answer>"] * 4 + ["<answer>Paris</answer>"]
+            ),
         ),
         ("shop", lambda text, rng: rng.choice(["Paris", "Rome", "Rome", "Rome"])),
     ],

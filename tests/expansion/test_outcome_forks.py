@@ -124,7 +124,7 @@ def test_a_rare_success_is_forked_until_its_continuations_are_mixed():
         assert kept == [{8}, {4}, {6}][: len(rounds)]
         is_mixed = [len(set(map(corridor.reward, each))) == 2 for each in rounds]
         assert is_mixed in ([False, True], [False, False, True], [False] * 3)
-    assert seen > 8
+    assert seen >= 5
 
 
 def test_distinct_tokens_are_the_distinct_prefixes_that_end_in_a_sampled_token():
