@@ -43,7 +43,7 @@ class OutcomeConfig(Section):
     paths: int = Field(2, ge=2)  # the most paths that a group samples at once
     # no new round starts once a group has generated this many times the tokens of its first chain
     budget: PositiveFloat = 6
-    # the most rounds of forks from the one path with the rare outcome, in a lopsided group
+    # the most rounds of forks from the only success of a group of four or more paths
     refinements: NonNegativeInt = 0
 
 

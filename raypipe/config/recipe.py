@@ -282,7 +282,10 @@ class Recipe(Section):
                 "boundary judges from a whole group whether a problem is unsolved, and "
                 "expansion.kind=outcome stops a group early"
             )
-        if isinstance(self.selection, BeliefsConfig) and self.selection.pilot and self.advantage == "tree":
+        has_pilot = isinstance(self.selection, BeliefsConfig) and self.selection.pilot
+        if has_pilot and isinstance(self.expansion, OutcomeConfig):
+            raise ValueError("expansion.kind=outcome begins with a pilot of its own: set selection.pilot=0")
+        if has_pilot and self.advantage == "tree":
             raise ValueError("a pilot's chains have no advantage with advantage=tree: set selection.pilot=0")
         if isinstance(self.expansion, OutcomeConfig) and self.advantage == "tree":
             raise ValueError("expansion.kind=outcome compares paths of several trees: set advantage=group")

@@ -1,7 +1,6 @@
 """Forks by outcome: an expansion that spends tokens on a problem only until a path succeeds."""
 
 import random
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -13,7 +12,7 @@ from raypipe.tree import Node, Tree
 from raypipe.util.concurrency import together
 
 _MIN_COST = 1 - DEPTHS[-1]  # of a fork, in chains. It bounds a group's size if the last turns are very short.
-_LOPSIDED = 4  # An outcome is rare if it is that of one path in this many, or more.
+_LOPSIDED = 4  # A success is rare if it is that of one path in this many, or more.
 
 
 @dataclass(frozen=True)
@@ -77,9 +76,9 @@ class OutcomeForks:
     async def grow(self, agent: Agent, problem: Problem, seed: int) -> list[Tree]:
         grower = _Grower(agent, problem, random.Random(seed))
         paths = await self._find_success(grower)
-        counts = Counter(path.reward for path in paths)
-        if len(paths) >= _LOPSIDED and sorted(counts.values()) == [1, len(paths) - 1]:
-            await self._refine(grower, rare=min(paths, key=lambda path: counts[path.reward]))
+        successes = list(filter(self._is_success, paths))
+        if len(paths) >= _LOPSIDED and len(successes) == 1:
+            await self._refine(grower, *successes)
         return grower.trees
 
     async def _find_success(self, grower: _Grower) -> list[_Path]:
@@ -102,14 +101,14 @@ class OutcomeForks:
         return path.reward >= self._config.success
 
     async def _refine(self, grower: _Grower, rare: _Path) -> None:
-        """Fork from the path with the rare outcome, and bisect until the continuations are mixed."""
+        """Fork from a group's only success, and bisect its turns until the continuations are mixed."""
         low, high = 0, rare.turns
         for _ in range(self._config.refinements):
             if (turns := (low + high) // 2) == low:
                 return
             forks = await grower.sample([(rare, turns)] * self._config.paths)
-            repeats = sum(fork.reward == rare.reward for fork in forks)
+            repeats = sum(map(self._is_success, forks))
             if 0 < repeats < len(forks):
                 return
-            # If every continuation repeats the outcome, it was decided before the fork.
+            # If every continuation succeeds, the success was decided before the fork.
             low, high = (low, turns) if repeats else (turns, high)

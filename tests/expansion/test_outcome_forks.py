@@ -117,7 +117,7 @@ def test_a_rare_success_is_forked_until_its_continuations_are_mixed():
         found, extra = corridor.scored[: len(before)], corridor.scored[len(before) :]
         rounds = [extra[start : start + 8] for start in range(0, len(extra), 8)]
         if len(found) < 4 or sum(map(corridor.reward, found)) != 1:
-            assert rounds == [] or sum(map(corridor.reward, found)) == len(found) - 1  # A rare failure.
+            assert rounds == []
             continue
         rare, seen = max(found, key=corridor.reward), seen + 1
         kept = [{sum(map(operator.is_, rare[1:], path[1:])) for path in each} for each in rounds]

@@ -121,6 +121,7 @@ def test_a_run_that_skips_all_its_data_says_so():
         ("quickstart", "selection.kind=beliefs advantage=tree", "set selection.pilot=0"),
         ("quickstart", "selection.kind=beliefs selection.band=[0.5,0.5]", "low < high"),
         ("quickstart", "selection.kind=beliefs selection.floor=0", "selection.floor"),
+        ("xquad-forks", "selection.kind=beliefs", "a pilot of its own"),
         ("quickstart", "expansion.kind=outcome advantage=tree", "set advantage=group"),
         ("quickstart", "expansion.kind=outcome flow.max_staleness=0 run.deterministic=true", "deterministic"),
     ],
