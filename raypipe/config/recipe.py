@@ -339,7 +339,7 @@ def as_stored(values: dict[str, Any]) -> dict[str, Any]:
     retriever = values.get("retriever")
     if isinstance(retriever, dict) and retriever.get("kind") in ("bm25", "dense"):
         values = values | {"retriever": {"version": 1} | retriever}
-    return {"matching": "published", "scale_advantage": True} | values
+    return {"matching": "published", "scale_advantage": True, "selection": {"kind": "all"}} | values
 
 
 def family_defaults(values: dict[str, Any]) -> dict[str, Any]:

@@ -32,17 +32,18 @@ def train(model_folder, tmp_path):
 
 
 def test_a_batch_that_crashes_the_learner_and_a_reward_that_hangs_are_set_aside(train, tmp_path, monkeypatch):
-    step, score = Learner.step, judge.score_group
+    step, score = Learner.step, judge.Judge.judge
 
     def deadly(self, groups, lr):
         if any(group.id == 1 for group in groups):
             raise Lost("the learner died")
         return step(self, groups, lr)
 
+    async def hangs(self, work, *rest):
+        await (asyncio.sleep(999) if work.lease.ticket == 2 else score(self, work, *rest))
+
     monkeypatch.setattr(Learner, "step", deadly)
-    monkeypatch.setattr(
-        judge, "score_group", lambda *given: asyncio.sleep(999) if given[-1].id == 2 else score(*given)
-    )
+    monkeypatch.setattr(judge.Judge, "judge", hangs)
     summary = train("run.steps=2", "flow={groups_per_step: 1, lease_s: 5, attempts: 1}")
     assert [(each["from"], each["to"]) for each in summary["rollbacks"]] == [(1, None)] * 3
     assert {row["group"]: row["reason"] for row in lines(tmp_path / "run/dropped.jsonl")} == {
