@@ -8,16 +8,18 @@ then evaluated on test questions. The same command goes on where it stopped.
 """
 
 import argparse
+import itertools
 import os
 from functools import partial
 from pathlib import Path
 
-from study import compare
+import numpy as np
 from workers import Row, Workers, train_until
 
 from actors.driver.evaluation import run_evaluation
 from actors.driver.run import run_recipe
 from raypipe.config.loading import load_recipe
+from raypipe.evaluation.bootstrap import difference, draw, estimates, on_shared_questions, over_seeds
 from raypipe.evaluation.tables import lay_out_table
 from raypipe.launch.eval_inputs import EvalRequest
 from raypipe.store.stored import StoredRun
@@ -51,6 +53,18 @@ def has_spent_budget(lines: list[Row]) -> Row | None:
     return lines[-1] if lines and lines[-1].get("spent/distinct_tokens", 0) >= BUDGET else None
 
 
+def differences(study: Path) -> str:
+    """Return paired differences in exact match. `raypipe compare` would part runs of different lengths."""
+    names = {"start": ["start"]} | {arm: [f"{arm}-{seed}" for seed in SEEDS] for arm in ARMS}
+    runs = [StoredRun(f"{study}/{name}-test") for each in names.values() for name in each]
+    answers = [run.predictions("test", run.evaluations("test")[-1]["step"]) for run in runs]
+    rng = np.random.default_rng(0)
+    draws = iter(draw(on_shared_questions(answers), rng))
+    means = {arm: over_seeds([next(draws) for _ in each], rng) for arm, each in names.items()}
+    pairs = itertools.combinations(means, 2)
+    return "\n".join(f"{b} - {a}: {estimates(difference(means[a], means[b]))['em']}" for a, b in pairs)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -68,5 +82,4 @@ if __name__ == "__main__":
     ]
     cells = [[name, *map(str, row.values())] for name, row in zip(names, rows, strict=True)]
     print(lay_out_table([["", *rows[0]], *cells]))
-    print(compare([study / name for name in tests], study))
-    print(compare([study / name for name in tests[1:]], study))
+    print(differences(study))

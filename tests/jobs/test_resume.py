@@ -190,13 +190,15 @@ module.Learner.step = deadly
 """
 HUNG = """
 import asyncio
-score = module.score_group
-module.score_group = lambda *given: asyncio.sleep(999) if given[-1].id == 2 else score(*given)
+judge = module.Judge.judge
+async def hangs(self, work, stream, timing, budget):
+    await (asyncio.sleep(999) if work.lease.ticket == 2 else judge(self, work, stream, timing, budget))
+module.Judge.judge = hangs
 """
 
 
 def test_a_batch_that_kills_the_learner_and_a_reward_that_hangs_are_set_aside(model_folder, tmp_path):
-    plant(tmp_path, {"raypipe.learning.learner": KILLER, "raypipe.protocols.reward": HUNG})
+    plant(tmp_path, {"raypipe.learning.learner": KILLER, "actors.workers.judge": HUNG})
     settings = ["warm_start=null", "eval.splits=[]", "env.max_action_tokens=4", "run.steps=2"]
     settings += ["flow={groups_per_step: 1, max_staleness: 0, lease_s: 10, attempts: 1}"]
     run = LocalRun(model_folder, tmp_path, *settings, PYTHONPATH=str(tmp_path))
