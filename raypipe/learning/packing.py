@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
-from raypipe.tree import Node, extend_context
+from raypipe.tree import Node, extend_context, shared_length
 
 # How a pack is computed: as a trie, as a padded batch with a row for each path, or as a single path.
 Batching = Literal["trees", "rows", "single"]
@@ -115,8 +115,7 @@ def _walk(paths: Iterable[Path]) -> _Walk:
     previous: list[int] = []
     for path in sorted(paths, key=lambda path: path.tokens[:-1]):
         inputs = path.tokens[:-1]  # The last token predicts nothing.
-        mismatches = (index for index, (a, b) in enumerate(zip(previous, inputs, strict=False)) if a != b)
-        walk.append((path, next(mismatches, len(previous))))
+        walk.append((path, shared_length(previous, inputs)))
         previous = inputs
     return walk
 
