@@ -31,7 +31,8 @@ def render(page: dict[str, Any]) -> str:
     finite = json.loads(json.dumps(page), parse_constant=lambda _: None)
     content = json.dumps(finite, separators=(",", ":")).replace("<", "\\u003c")
     template = Environment(autoescape=True).from_string(_asset("page.html"))
-    return template.render(style=_asset("page.css"), scripts=scripts, hashes=hashes, content=content)
+    style = _asset("page.css") + _asset("explorer.css")
+    return template.render(style=style, scripts=scripts, hashes=hashes, content=content)
 
 
 def write_page(page: dict[str, Any], path: Path) -> None:
