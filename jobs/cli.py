@@ -1,6 +1,6 @@
 """The `raypipe` command."""
 
-from jobs import ask, cache, code, compare, data, export, index, plan, replay, score, serve, train, view
+from jobs import ask, cache, code, compare, data, export, index, plan, replay, runs, score, serve, train, view
 from jobs.command import new_app
 from jobs.eval import evaluate
 
@@ -10,6 +10,7 @@ app.command()(plan.plan)
 app.command("eval")(evaluate)
 app.command()(score.score)
 app.command()(compare.compare)
+app.command()(runs.runs)
 app.command()(view.view)
 app.command()(export.export)
 app.command()(ask.ask)

@@ -1,6 +1,7 @@
 """An exclusive claim on a run directory, which ends when the process that holds it ends."""
 
 import errno
+import fcntl
 import json
 import os
 import secrets
@@ -18,6 +19,7 @@ from raypipe.util.storage import Folder
 CLAIM = ".claim"
 BEAT_S = 5.0
 _MISSED_BEATS = 4
+_SILENT_S = 60  # An onlooker allows more than those beats, since its clock may differ from the store's.
 
 
 class Claim:
@@ -114,6 +116,20 @@ class Claim:
         return InputError(
             f"{self._folder.location} is in use by {who}. Stop that, or choose another run.dir."
         )
+
+
+def is_claimed(folder: Folder) -> bool:
+    """Return whether a live process holds the folder. Raise OSError if its disk has no locks."""
+    if not folder.has(CLAIM):
+        return False
+    if not folder.local_path:
+        return bool(folder.read(CLAIM)) and time.time() - folder.modified(CLAIM) < _SILENT_S
+    with (folder.local_path / CLAIM).open("rb") as file:
+        try:  # A shared lock needs no right to write, and two onlookers do not take each other for a run.
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def write_error(folder: Folder, error: OSError) -> InputError:

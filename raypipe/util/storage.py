@@ -104,6 +104,12 @@ class Folder:
     def has(self, name: str) -> bool:
         return self._filesystem.get_file_info(f"{self._path}/{name}").type == fs.FileType.File
 
+    def modified(self, name: str) -> float:
+        """Return when a file was last written, in seconds since 1970."""
+        if (nanoseconds := self._filesystem.get_file_info(f"{self._path}/{name}").mtime_ns) is None:
+            raise FileNotFoundError(f"{name} is missing.")
+        return nanoseconds / 1e9
+
     def names(self) -> list[str]:
         """Return the sorted names of the files and folders directly inside. A missing folder has none."""
         # Arrow's client for Google Cloud Storage lists only objects, so a subfolder shows only in a path.
