@@ -4,11 +4,13 @@ import shlex
 import shutil
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from raypipe.config.recipe import Recipe
-from raypipe.evaluation.metrics import Metric, relevant
+from raypipe.evaluation.history import changes, left_out_warning
+from raypipe.evaluation.metrics import Metric
 from raypipe.tasks.families import make_task
 
 _GRPO = "expansion.kind=chains expansion.chains=6 advantage=group"
@@ -34,15 +36,7 @@ def closing_words(summary: dict[str, Any], recipe: Recipe, source: str) -> str:
     if "report_error" in summary:
         lines.append(f"The report could not be made ({summary['report_error']}).")
     split, history = ("test", summary["eval"]) if summary["eval"] else ("validation", summary["validation"])
-    if len(history) > 1:
-        first, last = history[0], history[-1]
-        lines.append(
-            f"On {last['n']} held-out {split} questions, from step {first['step']} to step {last['step']}:"
-        )
-        headlines = [metric for metric in relevant(task.metrics, [first, last]) if metric.is_headline]
-        lines += [
-            _change(each, first, last) for each in headlines if each.name in first and each.name in last
-        ]
+    lines += _results(split, history, task.metrics) if len(history) > 1 else []
     control = task.with_trees if recipe.expansion.kind == "chains" else _GRPO
     if control.endswith("advantage=tree") and recipe.selection.kind == "beliefs":
         control += " selection.pilot=0"
@@ -71,10 +65,15 @@ def _program(name: str) -> str:
     return name if shutil.which(name) else shlex.quote(str(Path(sys.executable).with_name(name)))
 
 
-def _change(metric: Metric, first: dict[str, Any], last: dict[str, Any]) -> str:
-    """Return a line with a metric's first and last values, and whether the change is clear."""
-    line = f"  {metric.label:<12} {first[metric.name]:.3f} -> {last[metric.name]:.3f}"
-    if gain := last.get(f"{metric.name}_gain"):
-        verdict = "improved" if gain["low"] > 0 else "got worse" if gain["high"] < 0 else "no clear change"
-        line += f"  {verdict}: {gain['mean']:+.3f} (95% interval {gain['low']:+.3f} to {gain['high']:+.3f})"
-    return line
+def _results(split: str, history: list[dict[str, Any]], metrics: Sequence[Metric]) -> list[str]:
+    """Return lines on what changed from the first evaluation to the last, in all and on each dataset."""
+    first, last = history[0], history[-1]
+    overall, datasets = changes(first, last, metrics)
+    steps = f"from step {first['step']} to step {last['step']}"
+    sections = {f"On {overall.n} held-out {split} questions, {steps}:": overall}
+    sections |= {f"On the {each.n} of {name}:": each for name, each in datasets.items()}
+    lines = []
+    for heading, found in sections.items():
+        lines.append(heading)
+        lines += [f"  {c.metric.label:<12} {c.ends('->')}  {c.verdict()}".rstrip() for c in found.of_metrics]
+    return lines + ([f"Warning: {warning}"] if (warning := left_out_warning(first, last)) else [])

@@ -1,12 +1,60 @@
-"""An evaluation, as a run's summary lists it."""
+"""An evaluation as a run's summary lists it, and what changed between the first and the last."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from raypipe.evaluation.bootstrap import intervals_of, paired_gains
-from raypipe.evaluation.metrics import Metric, by_dataset, mix_weights, summarize
+import numpy as np
+
+from raypipe.evaluation.bootstrap import (
+    MAX_RESAMPLED,
+    Estimate,
+    difference,
+    draw,
+    estimates,
+    intervals_of,
+    on_shared_questions,
+)
+from raypipe.evaluation.metrics import Metric, by_dataset, mix_weights, relevant, summarize
 from raypipe.evaluation.predictions import Prediction
+from raypipe.evaluation.report import MIN_BLOCKS
+
+Entry = Mapping[str, Any]
+
+_LEFT_OUT = {"failed": "failed", "unscored": "got no verdict", "unrewarded": "got no reward"}
+
+
+@dataclass(frozen=True)
+class Change:
+    """A metric at two evaluations of the same questions."""
+
+    metric: Metric
+    before: float
+    after: float
+    gain: Estimate | None = None
+
+    @property
+    def has_fallen(self) -> bool:
+        """Return whether the whole interval of the gain is below zero."""
+        return self.gain is not None and self.gain.high < 0
+
+    def ends(self, arrow: str = "→") -> str:
+        return f" {arrow} ".join(f"{end:.{self.metric.decimals}f}" for end in (self.before, self.after))
+
+    def verdict(self) -> str:
+        """Return whether the change is clear, with its size and interval, or "" if it has no interval."""
+        if (gain := self.gain) is None:
+            return ""
+        word = "improved" if gain.low > 0 else "got worse" if self.has_fallen else "no clear change"
+        return f"{word}: {gain.mean:+.3f} (95% interval {gain.low:+.3f} to {gain.high:+.3f})"
+
+
+@dataclass(frozen=True)
+class Changes:
+    """The changes in the headline metrics, on `n` questions."""
+
+    n: int
+    of_metrics: list[Change]
 
 
 def history_entry(
@@ -17,8 +65,98 @@ def history_entry(
 ) -> dict[str, Any]:
     """Return an evaluation's metrics and intervals, and its headline metrics' gains over any `first` one."""
     entry: dict[str, Any] = {"step": step, **summarize(predictions), "intervals": intervals_of(predictions)}
-    if len(datasets := by_dataset(predictions)) > max(1, len(mix_weights(predictions))):
-        entry["datasets"] = {name: summarize(rows) for name, rows in datasets.items()}
-    gains = paired_gains(first, predictions) if first else {}
-    headlines = [metric.name for metric in metrics if metric.is_headline]
-    return entry | {f"{name}_gain": asdict(gains[name]) for name in headlines if name in gains}
+    if _has_datasets(predictions):
+        entry["datasets"] = {name: summarize(rows) for name, rows in by_dataset(predictions).items()}
+    return entry | (paired_with(first, predictions, metrics) if first else {})
+
+
+def paired_with(
+    first: Sequence[Prediction], last: Sequence[Prediction], metrics: Sequence[Metric]
+) -> dict[str, Any]:
+    """Return an entry's keys that set it against the first evaluation, on the questions that both scored.
+
+    They are `NAME_gain` for each headline metric, and `paired`, which also has both ends and each dataset.
+    """
+    pairs = list(zip(*on_shared_questions([first, last]), strict=True))
+    if not pairs:
+        return {"paired": {"n": 0, "metrics": {}}}
+    # A question that has a reward at one end only must count at neither.
+    pairs = [
+        (replace(a, reward=None), replace(b, reward=None)) if a.reward_error or b.reward_error else (a, b)
+        for a, b in pairs
+    ]
+    paired = _paired(pairs, metrics, MAX_RESAMPLED)
+    if _has_datasets(last):
+        datasets = {name: [pair for pair in pairs if pair[1].dataset == name] for name in by_dataset(last)}
+        paired["datasets"] = {
+            name: _paired(own, metrics, max(MIN_BLOCKS, MAX_RESAMPLED * len(own) // len(pairs)))
+            for name, own in datasets.items()
+            if own
+        }
+    gains = {f"{name}_gain": each["gain"] for name, each in paired["metrics"].items() if each["gain"]}
+    return gains | {"paired": paired}
+
+
+def changes(first: Entry, last: Entry, metrics: Sequence[Metric]) -> tuple[Changes, dict[str, Changes]]:
+    """Return what changed between two entries: over all the questions, and in each of several datasets."""
+    headlines = [each for each in relevant(metrics, [first, last]) if each.is_headline]
+
+    def read(paired: Entry) -> Changes:
+        found = ((each, paired["metrics"].get(each.name)) for each in headlines)
+        return Changes(
+            paired["n"],
+            [Change(m, v["before"], v["after"], v["gain"] and Estimate(**v["gain"])) for m, v in found if v],
+        )
+
+    paired = last.get("paired") or _unpaired(first, last)
+    return read(paired), {name: read(each) for name, each in paired.get("datasets", {}).items()}
+
+
+def left_out_warning(first: Entry, last: Entry) -> str | None:
+    """Return a warning if some questions have no result at one of the two evaluations."""
+    faults = [
+        f"At step {end['step']}, {end[key]:,} of {end['n'] + end.get('failed', 0):,} questions {what}."
+        for end in ([first] if first is last else [first, last])
+        for key, what in _LEFT_OUT.items()
+        if end.get(key)
+    ]
+    if not faults:
+        return None
+    if first is last:
+        return " ".join([*faults, "They are left out of the scores, and are not counted as wrong."])
+    if "paired" not in last:
+        return " ".join([*faults, "The two ends are therefore on different questions."])
+    return " ".join([*faults, "Both ends leave those questions out, and the rest may be easier."])
+
+
+def _has_datasets(predictions: Sequence[Prediction]) -> bool:
+    """Return whether there are datasets to tell apart. A mix already has metrics for each of its tasks."""
+    return len(by_dataset(predictions)) > max(1, len(mix_weights(predictions)))
+
+
+def _paired(
+    pairs: Sequence[tuple[Prediction, Prediction]], metrics: Sequence[Metric], max_size: int
+) -> dict[str, Any]:
+    before, after = draw(list(zip(*pairs, strict=True)), np.random.default_rng(0), max_size)
+    gains = estimates(difference(before, after))
+    found = {
+        name: {
+            "before": float(before[name][0]),
+            "after": float(after[name][0]),
+            "gain": asdict(gains[name]) if len(pairs) > 1 else None,
+        }
+        for metric in metrics
+        if metric.is_headline and (name := metric.name) in gains
+    }
+    return {"n": len(pairs), "metrics": found}
+
+
+def _unpaired(first: Entry, last: Entry) -> dict[str, Any]:
+    """Return what stands for `paired` in an entry that lacks it: each end on its own questions."""
+    ends = {
+        name: {"before": first[name], "after": last[name], "gain": last.get(f"{name}_gain")}
+        for name in first.keys() & last.keys()
+    }
+    shared = [name for name in last.get("datasets", {}) if name in first.get("datasets", {})]
+    datasets = {name: _unpaired(first["datasets"][name], last["datasets"][name]) for name in shared}
+    return {"n": last["n"], "metrics": ends, "datasets": datasets}

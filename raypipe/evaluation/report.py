@@ -11,7 +11,7 @@ from raypipe.evaluation.metrics import Metric, by_dataset, mix_weights, summariz
 from raypipe.evaluation.predictions import Prediction
 from raypipe.evaluation.tables import lay_out_table
 
-_MIN_BLOCKS = 1000  # With this many, an interval's width is off by about 2%.
+MIN_BLOCKS = 1000  # With this many, an interval's width is off by about 2%.
 
 
 def make_report(predictions: Sequence[Prediction]) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def make_report(predictions: Sequence[Prediction]) -> dict[str, Any]:
     del causes[None]
     rng, datasets = np.random.default_rng(0), by_dataset(predictions)
     draws = {
-        name: draw([rows], rng, max(_MIN_BLOCKS, MAX_RESAMPLED * len(rows) // len(predictions)))[0]
+        name: draw([rows], rng, max(MIN_BLOCKS, MAX_RESAMPLED * len(rows) // len(predictions)))[0]
         for name, rows in datasets.items()
     }
     pooled = draw([predictions], rng)[0] if len(draws) > 1 else next(iter(draws.values()))
