@@ -18,6 +18,7 @@ def batch_metrics(groups: Sequence[Group], version: int, task: Task) -> dict[str
         for name, value in {**(leaf.reward_parts or {}), "mean": leaf.reward or 0.0}.items():
             rewards[name].append(value)
     searches = [search for group in groups if (search := group.trees[0].nodes[0].info.get("search"))]
+    flat = [group for group in groups if not any(node.advantage for node in group.nodes())]
     staleness = [version - group.oldest_version() for group in groups]
     return {f"reward/{name}": fmean(values) for name, values in rewards.items()} | {
         **{
@@ -32,7 +33,8 @@ def batch_metrics(groups: Sequence[Group], version: int, task: Task) -> dict[str
         "rollout/truncated_observations": sum(bool(node.info.get("truncated")) for node in nodes),
         "rollout/turn_limit": fmean(leaf.finish_reason == "turn_limit" for leaf in leaves),
         "rollout/context_limit": fmean(leaf.finish_reason == "context_limit" for leaf in leaves),
-        "rollout/flat_groups": fmean(not any(node.advantage for node in group.nodes()) for group in groups),
+        "rollout/flat_groups": len(flat) / len(groups),
+        "rollout/flat_tokens": sum(len(node.action_ids) for group in flat for node in group.nodes()),
         "flow/staleness_mean": fmean(staleness),
         "flow/staleness_max": max(staleness),
     }

@@ -16,14 +16,15 @@ _RECENT_STEPS = 20
 
 
 def bottleneck(metrics: Mapping[str, float]) -> str:
-    """Return the stage that limited a step.
+    """Return the stage that limited a step, or several steps whose times have been summed.
 
-    That is learning, unless the learner spent much of the step waiting. Then it is evaluation if that took
-    most of the wait, or else the stage where groups spent longest.
+    That is on the learner's side, unless it waited for much of the step, and for longer than the generators
+    did. Evaluation runs beside sampling, so it is to blame only while it kept the generators from sampling.
     """
-    if metrics["time/wait_s"] < 0.25 * metrics["time/step_s"]:
-        return "learning"
-    if metrics["time/evaluating_s"] > 0.5 * metrics["time/wait_s"]:
+    step, wait, learn = (metrics[f"time/{name}_s"] for name in ("step", "wait", "learn"))
+    if wait < max(0.25 * step, metrics.get("time/held_back_s", 0)):
+        return "learning" if learn >= step - wait - learn else "publishing"
+    if min(metrics["time/evaluating_s"], metrics.get("time/blocked_s", 0)) > 0.5 * wait:
         return "evaluation"
     return max(("generation", "tools", "judging"), key=lambda stage: metrics[f"time/{stage}_s"])
 

@@ -21,9 +21,12 @@ METRICS = STAGES | {
     ("change", "stage"),
     [
         ({}, "generation"),
-        ({"time/wait_s": 1}, "learning"),
+        ({"time/wait_s": 1, "time/learn_s": 8}, "learning"),
+        ({"time/wait_s": 3, "time/learn_s": 7, "time/held_back_s": 7}, "learning"),
+        ({"time/wait_s": 1, "time/learn_s": 2}, "publishing"),
         ({"time/tools_s": 9}, "tools"),
-        ({"time/evaluating_s": 5}, "evaluation"),
+        ({"time/evaluating_s": 5, "time/blocked_s": 4}, "evaluation"),
+        ({"time/evaluating_s": 10, "time/blocked_s": 1}, "generation"),
     ],
 )
 def test_the_bottleneck(change, stage):
