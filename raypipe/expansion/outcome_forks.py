@@ -22,6 +22,7 @@ class _Path:
     tree: Tree
     ids: list[int]  # of its nodes, from the root
     reward: float
+    start: int  # the id of the first node after its fork
     tokens: int  # that were generated after its fork
 
     @property
@@ -52,8 +53,16 @@ class _Grower:
             leaf = tree.attach(ids[-1], chain)
             tree.nodes[leaf].kept = True
             tokens = sum(len(node.action_ids) for node in chain)
-            paths.append(_Path(tree, [*ids, *range(leaf - len(chain) + 1, leaf + 1)], reward, tokens))
+            start = leaf - len(chain) + 1
+            paths.append(_Path(tree, [*ids, *range(start, leaf + 1)], reward, start, tokens))
         return paths
+
+    def note(self, fork: _Path, source: _Path, why: str, depth: float) -> None:
+        """Record a fork's reason for the report. It goes on the root, whose notes no reward is given."""
+        tree = next(number for number, each in enumerate(self.trees) if each is source.tree)
+        reason = {"node": fork.start, "source": f"{tree}.{source.ids[-1]}", "why": why, "depth": depth}
+        root = fork.tree.nodes[0]
+        root.info = root.info | {"forks": [*root.info.get("forks", ()), reason]}
 
     async def _new_tree(self) -> Tree:
         self.trees.append(tree := Tree([await self.agent.env.root(self.problem)]))
@@ -91,6 +100,7 @@ class OutcomeForks:
             paths += forks
             for (source, depth), fork in zip(sources, forks, strict=True):
                 spent += (cost := max(_MIN_COST, fork.tokens / paths[0].tokens))
+                grower.note(fork, source, "success" if self._is_success(source) else "failure", depth)
                 if not self._is_success(source):
                     self._depths.record(depth, cost, self._is_success(fork))
             if any(map(self._is_success, paths)) or spent >= self._config.budget:
@@ -107,6 +117,8 @@ class OutcomeForks:
             if (turns := (low + high) // 2) == low:
                 return
             forks = await grower.sample([(rare, turns)] * self._config.paths)
+            for fork in forks:
+                grower.note(fork, rare, "refinement", turns / rare.turns)
             repeats = sum(map(self._is_success, forks))
             if 0 < repeats < len(forks):
                 return

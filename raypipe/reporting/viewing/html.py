@@ -13,7 +13,8 @@ from raypipe.util.errors import InputError
 from raypipe.util.storage import Folder
 
 _ASSETS = Path(__file__).with_name("assets")
-_SCRIPTS = ("dom", "charts", "tree", "node", "explorer", "answers", "page")
+_EXPLORER = ("layout", "tree", "viewport", "turns", "node", "filters", "explorer")
+_SCRIPTS = ("dom", "address", "summary", "charts", *_EXPLORER, "answers", "page")
 _MARK = b'<meta name="generator" content="raypipe">'
 
 

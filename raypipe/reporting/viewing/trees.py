@@ -11,9 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tokenizers import Tokenizer
 
+from raypipe.config.method import OutcomeConfig, SearchRewardConfig
+from raypipe.config.recipe import Recipe
+from raypipe.data.mixing import member_of
+from raypipe.reporting.viewing.forks import fork_reasons
 from raypipe.store.stored import StoredRun
 from raypipe.tasks.base import Task
-from raypipe.tree import Group, Node
+from raypipe.tree import Group, Node, Tree, tokens_of
 from raypipe.tree_arrow import from_table
 from raypipe.util.errors import InputError
 
@@ -44,17 +48,16 @@ def sample_groups(run: StoredRun, most: int = GROUPS, steps: Sequence[int] = ())
 def explored(run: StoredRun, groups: Sequence[Group], name: str = "") -> list[dict[str, Any]]:
     """Return the groups as the explorer shows them, with their tokens decoded."""
     decode = _decoder(run) if groups else str
+    members = run.recipe.members
     return [
         {
             "run": name,
             "step": group.step,
             "id": group.id,
+            "problem_id": group.problem_id,
             "problem": f"{group.problem_id} of {group.dataset}",
             "trees": [
-                {
-                    "origin": tree.origin,
-                    "nodes": [_node(node, tree.nodes[0], decode, run.task) for node in tree.nodes],
-                }
+                _tree(tree, group.id, members.get(member_of(group.dataset), run.recipe), decode, run.task)
                 for tree in group.trees
             ],
         }
@@ -89,6 +92,35 @@ def _decoder(run: StoredRun) -> Decode:
         raise InputError(f"Cannot read the tokenizer of {run.shown}: {error}") from None
 
 
+def _tree(tree: Tree, group: int, recipe: Recipe, decode: Decode, task: Task) -> dict[str, Any]:
+    nodes = [_node(node, tree.nodes[0], decode, task) for node in tree.nodes]
+    for number, reason in fork_reasons(tree, recipe.expansion, group).items():
+        nodes[number]["fork"] = reason
+    for node, shown in zip(tree.nodes, nodes, strict=True):
+        if node.kept:
+            shown["verdict"] = _verdict(node, recipe)
+        if node.context_kept is not None and node.parent is not None:
+            before = len(tokens_of(tree.path(node.parent))) + len(node.action_ids)
+            shown["rewrite"] = {"kept": node.context_kept, "of": before, "added": len(node.observation_ids)}
+    return {"origin": tree.origin, "nodes": nodes}
+
+
+def _verdict(leaf: Node, recipe: Recipe) -> str | None:
+    """Return "right", "wrong" or "abstained", or None if the recipe does not say what is right."""
+    parts = leaf.reward_parts or {}
+    if parts.get("idk"):
+        return "abstained"
+    if isinstance(recipe.reward, SearchRewardConfig):
+        score, needed = parts.get(recipe.reward.metric), 1.0
+    elif recipe.reward.kind in ("tests", "learned"):
+        score, needed = parts.get("solved"), 1.0
+    elif isinstance(recipe.expansion, OutcomeConfig):
+        score, needed = leaf.reward, recipe.expansion.success
+    else:
+        return None
+    return None if score is None else "right" if score >= needed else "wrong"
+
+
 def _node(node: Node, root: Node, decode: Decode, task: Task) -> dict[str, Any]:
     shown: dict[str, Any] = {
         "parent": node.parent,
@@ -99,8 +131,6 @@ def _node(node: Node, root: Node, decode: Decode, task: Task) -> dict[str, Any]:
         "ended": node.finish_reason,
         "info": node.info,
     }
-    if node.context_kept is not None:
-        shown["context_kept"] = node.context_kept
     if "messages" in root.info:
         shown["calls"] = [call.name for call in task.tool_calls(node) if call.outputs]
     if node.kept:

@@ -15,6 +15,7 @@ const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const refill = (element, ...children) => (element.replaceChildren(), fill(element, {}, children));
 const faint = (...children) => el("span", { class: "faint" }, children);
+const classes = (states) => Object.keys(states).filter((name) => states[name]).join(" ");
 const labelled = (...children) => el("label", {}, children);
 
 const count = (value) => value.toLocaleString("en");
@@ -27,7 +28,9 @@ function blend(from, to, share) {
   return `rgb(${from.map((start, n) => Math.round(start + (to[n] - start) * within))})`;
 }
 
-const rewardColour = (share) => blend([250, 250, 250], [104, 200, 140], share);
+// From red through yellow to green, so that no reward looks like the grey of a path that is filtered out.
+const rewardColour = (share) =>
+  share > 0.5 ? blend([250, 232, 160], [104, 200, 140], 2 * share - 1) : blend([246, 168, 160], [250, 232, 160], 2 * share);
 const advantageColour = (value) =>
   blend([190, 196, 206], value > 0 ? [24, 90, 210] : [224, 96, 16], Math.sqrt(Math.abs(value) / 2));
 

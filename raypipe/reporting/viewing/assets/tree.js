@@ -1,25 +1,9 @@
-// A group, drawn as its trees. One that refines a program hangs from the node that wrote it.
+// Draws a group's boxes and the lines between them, in cells of any size. Text is cut to fit, never shrunk.
 
-const BOX = { width: 142, height: 38, column: 166, row: 46, padding: 7 };
-const SMALLEST_SCALE = 0.8; // A drawing that would have to be smaller scrolls.
+const END_WIDTH = 104; // Nothing lies to the right of a path's end, so its box may be wider than its cell.
+const VERDICTS = { right: "✓", wrong: "✗", abstained: "∅" };
+const REWRITTEN = "✂";
 const ruler = Object.assign(document.createElement("canvas").getContext("2d"), { font: "12px system-ui, sans-serif" });
-
-function link(group) {
-  group.roots = [];
-  group.leaves = [];
-  for (const tree of group.trees) {
-    for (const node of tree.nodes) {
-      node.path = [...(tree.nodes[node.parent]?.path ?? []), node];
-      node.children = [];
-      node.leaves = [];
-      tree.nodes[node.parent]?.children.push(node);
-      if (node.kept) for (const each of [group, ...node.path]) each.leaves.push(node);
-    }
-    const [from, number] = (tree.origin ?? "").split(".");
-    (group.trees[from]?.nodes[number]?.children ?? group.roots).push(tree.nodes[0]);
-  }
-  group.question = String(group.roots[0].info.question ?? group.problem);
-}
 
 const rewardOf = (node) => (node.kept ? node.reward : mean(node.leaves.map((leaf) => leaf.reward)));
 const advantageOf = (node) => (node.kept ? node.advantage : mean(node.leaves.map((leaf) => leaf.advantage)));
@@ -27,89 +11,92 @@ const advantageOf = (node) => (node.kept ? node.advantage : mean(node.leaves.map
 const isGraded = (info) => typeof info?.results === "string" && /^[.F]+$/.test(info.results);
 const isDrawn = (info) => [info.alpha, info.beta, info.theta].every(Number.isFinite);
 const isMalformed = (node) => node.info.well_formed === false;
+const passed = ({ results }) => `${results.replaceAll("F", "").length} of ${results.length}`;
 
 function labelOf(node) {
   const { info } = node;
   if (node.parent === null) {
     if (isDrawn(info)) return [`${info.parent ? "repair" : "write"}, θ ${fixed(info.theta)}`, `α ${fixed(info.alpha)}  β ${fixed(info.beta)}`];
-    return ["prompt", info.question ?? node.given];
+    return ["prompt", node.group.question];
   }
   if (isGraded(info)) return ["program", `passes ${passed(info)}`];
   if (info.answer != null) return ["answer", info.answer];
   if (node.calls?.length) return [node.calls.length > 1 ? `${node.calls.length} calls` : "call", node.calls.join(", ")];
   if (info.query != null) return ["search", info.query];
-  return [node.ended?.endsWith("_limit") ? node.ended.replace("_", " ") : (info.action ?? "turn"), node.wrote];
+  const said = (isChat(node) && textOf(info.messages?.[0]?.content)) || node.wrote;
+  return [node.ended?.endsWith("_limit") ? node.ended.replace("_", " ") : (info.action ?? `turn ${turnOf(node)}`), said];
 }
 
-const passed = ({ results }) => `${results.replaceAll("F", "").length} of ${results.length}`;
+// Return a box's heading, its text, and the one line that stands for both in a low box.
+function linesOf({ nodes }) {
+  const [node] = nodes;
+  const sign = `${VERDICTS[node.verdict] ?? ""}${nodes.some((each) => each.rewrite) ? REWRITTEN : ""} `.trimStart();
+  if (nodes.length > 1) return [`${sign}${nodes.length} turns`, `${turnOf(node)} to ${turnOf(nodes.at(-1))}`, `${sign}${nodes.length} turns`];
+  const [kind, text] = labelOf(node);
+  return [sign + kind, text, node.kept ? `${sign}${fixed(node.reward)} ${text}` : sign + text];
+}
 
-function shortened(text) {
-  const letters = [...String(text).trim().slice(0, 60).replace(/\s+/g, " ")];
+function shortened(text, width) {
+  const letters = [...String(text).trim().slice(0, width / 3).replace(/\s+/g, " ")];
   let shown = letters.join("");
-  while (ruler.measureText(shown).width > BOX.width - 2 * BOX.padding) shown = `${(letters.pop(), letters.join(""))}…`;
+  while (shown && ruler.measureText(shown).width > width) shown = letters.pop() && letters.length ? `${letters.join("")}…` : "";
   return shown;
 }
 
-function place(roots) {
-  const placed = [];
-  let row = 0;
-  function visit(node, depth) {
-    node.x = 2 + depth * BOX.column;
-    node.children.forEach((child) => visit(child, depth + 1));
-    node.y = node.children.length ? (node.children[0].y + node.children.at(-1).y) / 2 : 2 + BOX.row * row++;
-    placed.push(node);
-  }
-  for (const root of roots) {
-    visit(root, 0);
-    row += 0.4;
-  }
-  return placed;
+function frameOf(box, cell) {
+  const [width, height] = [cell.width - Math.min(24, cell.width / 4), cell.height - Math.min(8, cell.height / 8)];
+  const [x, y] = [box.column * cell.width, (box.row + 0.5) * cell.height];
+  return { x, y, width: box.children.length ? width : Math.max(width, END_WIDTH), height };
 }
 
-function drawEdge(from, to, isDim) {
-  const [x, y, endY] = [from.x + BOX.width, from.y + BOX.height / 2, to.y + BOX.height / 2];
-  const [middle, advantage] = [(x + to.x) / 2, to.parent === null ? 0 : advantageOf(to) || 0];
-  return svg("path", {
-    d: `M${x} ${y}C${middle} ${y} ${middle} ${endY} ${to.x} ${endY}`,
-    fill: "none",
-    stroke: advantageColour(advantage),
-    "stroke-width": 1.5 + Math.min(3.5, 1.5 * Math.abs(advantage)),
-    "stroke-dasharray": to.parent === null ? "4 3" : "none",
-    class: isDim ? "dim" : "",
-  });
+function drawEdge(from, to, { cell, isGrey, line }) {
+  const [start, end, [node]] = [frameOf(from, cell), frameOf(to, cell), to.nodes];
+  const [x, advantage] = [start.x + start.width, node.parent === null ? 0 : advantageOf(node) || 0];
+  const d = `M${x} ${start.y}C${(x + end.x) / 2} ${start.y} ${(x + end.x) / 2} ${end.y} ${end.x} ${end.y}`;
+  const width = 1.5 + Math.min(3.5, 1.5 * Math.abs(advantage), cell.height / 12);
+  return [
+    line.has(node) && svg("path", { d, class: "edge on-path", "stroke-width": width + 4 }),
+    svg("path", {
+      d,
+      class: classes({ edge: true, grey: isGrey(node), refines: node.parent === null }),
+      stroke: advantageColour(advantage),
+      "stroke-width": width,
+    }),
+  ];
 }
 
-function drawNode(node, isDim, colourOf, choose) {
-  const [kind, text] = labelOf(node);
-  const score = node.kept && `${fixed(node.reward)}  ${signed(node.advantage)}`;
-  const attributes = {
-    class: `node${isMalformed(node) ? " malformed" : ""}${isDim ? " dim" : ""}`,
-    transform: `translate(${node.x} ${node.y})`,
-    role: "button",
-    tabindex: 0,
-    onclick: () => choose(node),
-    onkeydown: (event) => event.key === "Enter" && choose(node),
-  };
-  node.drawn = svg(
-    "g",
-    attributes,
-    svg("rect", { width: BOX.width, height: BOX.height, rx: 6, fill: colourOf(rewardOf(node)) }),
-    svg("text", { x: BOX.padding, y: 14, class: "kind" }, shortened(kind)),
-    svg("text", { x: BOX.width - BOX.padding, y: 14, class: "kind", "text-anchor": "end", "font-weight": "bold" }, score),
-    svg("text", { x: BOX.padding, y: 30 }, shortened(text)),
-  );
-  return node.drawn;
+function drawText(box, { width, height }) {
+  const [[heading, text, alone], [node]] = [linesOf(box), box.nodes];
+  const [left, isFold] = [Math.min(7, width / 16), box.nodes.length > 1];
+  const room = width - 2 * left;
+  if (height < 9) return null;
+  if (isFold && ruler.measureText(heading).width > room) return svg("text", { x: width / 2, y: height / 2, class: "middle" }, alone.replace(" turns", ""));
+  if (height < 30) return svg("text", { x: left, y: height / 2 }, shortened(alone, room));
+  const score = node.kept && (width < 125 ? fixed(node.reward) : `${fixed(node.reward)} ${signed(node.advantage)}`);
+  return [
+    svg("text", { x: left, y: height * 0.28, class: "kind" }, shortened(heading, 1.14 * (room - (score ? 6.4 * score.length : 0)))),
+    svg("text", { x: width - left, y: height * 0.28, class: "kind score" }, score),
+    svg("text", { x: left, y: height * 0.7 }, shortened(text, room)),
+  ];
 }
 
-function drawTrees(group, matches, colourOf, choose) {
-  const nodes = place(group.roots);
-  const isDim = (node) => !node.leaves.some(matches);
-  const width = Math.max(...nodes.map((node) => node.x)) + BOX.width + 2;
-  const height = Math.max(...nodes.map((node) => node.y)) + BOX.height + 2;
+function drawBox(box, { cell, isGrey, line, chosen, colourOf, press }) {
+  const [frame, [node], isFold] = [frameOf(box, cell), box.nodes, box.nodes.length > 1];
+  const states = { node: !isFold, fold: isFold, chosen: node === chosen, "on-path": line.has(node), grey: isGrey(node) };
   return svg(
-    "svg",
-    { viewBox: `0 0 ${width} ${height}`, style: `width: clamp(${SMALLEST_SCALE * width}px, 100%, ${width}px)` },
-    nodes.map((node) => node.children.map((child) => drawEdge(node, child, isDim(child)))),
-    nodes.map((node) => drawNode(node, isDim(node), colourOf, choose)),
+    "g",
+    {
+      class: classes({ ...states, malformed: box.nodes.some(isMalformed) }),
+      transform: `translate(${frame.x} ${frame.y - frame.height / 2})`,
+      onclick: () => press(box),
+    },
+    svg("title", {}, `${node.id}, ${linesOf(box).slice(0, 2).join(": ").slice(0, 200)}`),
+    svg("rect", { width: frame.width, height: frame.height, rx: frame.height / (isFold ? 2 : 6), fill: colourOf(rewardOf(node)) }),
+    drawText(box, frame),
   );
 }
+
+const drawBoxes = (boxes, look) => [
+  boxes.map((box) => box.children.map((child) => drawEdge(box, child, look))),
+  boxes.map((box) => drawBox(box, look)),
+];
