@@ -26,6 +26,8 @@ def evaluation_charts(run: StoredRun) -> list[Chart]:
             ]
             series.append(banded(split, points))
         charts += chart(metric.label, series)
+        if metric.is_headline:
+            charts += chart(f"{metric.label} on each dataset", _dataset_series(histories, name))
     return charts
 
 
@@ -61,6 +63,7 @@ def time_charts(metrics: Metrics) -> list[Chart]:
     return [
         *of_role("learner"),
         *of_role("generators"),
+        *_by_step("evaluation: seconds beside each step", metrics, {"time/evaluating_s": "evaluating"}),
         *_by_step("seconds that a group's branches waited for", metrics, stages, is_stacked=True),
         *_by_step("staleness, in versions of the weights", metrics, staleness),
         *_by_step("tokens trained", metrics, tokens),
@@ -69,13 +72,20 @@ def time_charts(metrics: Metrics) -> list[Chart]:
 
 
 def seconds_by_role(line: Mapping[str, float]) -> dict[str, dict[str, float]]:
-    """Split a step's seconds by activity, for the learner and for the generators."""
+    """Split a step's seconds by activity, for the learner and for the generators.
+
+    Evaluation is not among them, since it runs beside sampling.
+    """
     step, learn, wait = (line[f"time/{name}_s"] for name in ("step", "learn", "wait"))
-    evaluating = min(step, line.get("time/evaluating_s", 0))
-    idle = min(step - evaluating, line["time/held_back_s"])
+    idle = min(step, line["time/held_back_s"])
+    blocked = min(step - idle, line.get("time/blocked_s", 0))
     return {
-        "learner": {"training": learn, "waiting for groups": wait, "publishing": step - learn - wait},
-        "generators": {"sampling": step - evaluating - idle, "held back": idle, "evaluating": evaluating},
+        "learner": {
+            "training": learn,
+            "waiting for groups": wait,
+            "publishing and checkpoints": step - learn - wait,
+        },
+        "generators": {"sampling": step - idle - blocked, "held back": idle, "waiting for weights": blocked},
     }
 
 
@@ -111,3 +121,16 @@ def steps_a_point(steps: int) -> int:
 
 def _by_step(title: str, metrics: Metrics, names: Mapping[str, str], is_stacked: bool = False) -> list[Chart]:
     return chart(title, [series_of(name, [metrics], key) for key, name in names.items()], "step", is_stacked)
+
+
+def _dataset_series(histories: Mapping[str, list[dict[str, Any]]], metric: str) -> list[dict[str, Any]]:
+    series: dict[str, dict[str, Any]] = {}
+    for split, history in histories.items():
+        for entry in history:
+            for dataset, values in entry.get("datasets", {}).items():
+                if metric in values:
+                    name = dataset if split == "test" else f"{dataset} ({split})"
+                    own = series.setdefault(name, {"name": name, "x": [], "y": []})
+                    own["x"].append(entry["step"])
+                    own["y"].append(values[metric])
+    return list(series.values())

@@ -1,81 +1,66 @@
 """The content of a run's HTML report."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from raypipe.evaluation.metrics import relevant
 from raypipe.reporting.collapse import ADVICE
 from raypipe.reporting.labels import method_name, settings
 from raypipe.reporting.viewing import charts
-from raypipe.reporting.viewing.answers import side_by_side
-from raypipe.reporting.viewing.blocks import (
-    Block,
-    charts_block,
-    costs,
-    explorer_block,
-    headlines_block,
-    table_block,
-)
+from raypipe.reporting.viewing.blocks import charts_block, explorer_block, table_block
+from raypipe.reporting.viewing.results import Results
+from raypipe.reporting.viewing.spending import time_blocks
 from raypipe.reporting.viewing.trees import GROUPS
 from raypipe.store.stored import StoredRun
-from raypipe.util.errors import InputError
 
 
 def run_page(run: StoredRun, most_groups: int = GROUPS, steps: Sequence[int] = ()) -> dict[str, Any]:
     """Return the content of a run's report. If `steps` are given, the explorer shows only those."""
     summary, recipe, metrics = run.summary, run.recipe, run.metrics()
-    warnings = [f"Step {each['step']}: {ADVICE[each['sign']]}" for each in summary.get("warnings", [])]
-    warnings += [f"Dropped {n}, because {reason}." for reason, n in summary.get("dropped", {}).items()]
-    warnings += [f"It failed: {summary['error']}"] if "error" in summary else []
-    if summary["status"] == "running":
-        warnings.append("This run had not ended. Run `raypipe view` again for later steps.")
+    results = Results(run) if run.evaluations("test") or run.evaluations("validation") else None
     progress = f"{summary['status']} at step {summary['steps']:,} of {recipe.run.steps:,}"
     width = charts.steps_a_point(summary["steps"])
-    each_point = f"Each point is the mean of {width} steps." if width > 1 else ""
+    redone = [_discarded(each) for each in summary.get("rollbacks", [])]
+    notes = [f"Each point is the mean of {width} steps."] if width > 1 else []
+    note = " ".join(notes + (["Shaded steps were rolled back."] if redone else []))
+    bands = "Bands are 95% intervals. Each point is on the questions that have a result there."
     tabs = {
         "Learning": [
-            headlines_block(_gains(run)),
-            charts_block("On held-out questions", charts.evaluation_charts(run), "Bands are 95% intervals."),
-            charts_block("In training", charts.training_charts(metrics), each_point),
+            results and results.headlines(),
+            results and results.datasets(),
+            charts_block("On held-out questions", charts.evaluation_charts(run), bands),
+            charts_block("In training", charts.training_charts(metrics), note, redone),
         ],
         "Trees": [explorer_block({"": run}, most_groups, steps)],
-        "Before and after": [_before_and_after(run)],
-        "Time": [
-            headlines_block(costs([metrics])),
-            charts_block("By step", charts.time_charts(metrics), each_point),
-        ],
+        "Before and after": [results and results.answers()],
+        "Time": [*time_blocks(run), charts_block("By step", charts.time_charts(metrics), note, redone)],
         "Recipe": [table_block("", [["key", "value"], *([k, str(v)] for k, v in settings(recipe).items())])],
     }
     about = [method_name(recipe), recipe.model.name, f"seed {recipe.run.seed}", progress]
     if summary.get("job") != "train":
         about = [f"an evaluation of {summary.get('model')}", summary["status"]]
-    return {"title": recipe.run.name, "about": about, "warnings": warnings + run.warnings, "tabs": tabs}
+    return {"title": recipe.run.name, "about": about, "warnings": _warnings(run, results), "tabs": tabs}
 
 
-def _split(run: StoredRun) -> str:
-    return "test" if run.evaluations("test") else "validation"
+def _warnings(run: StoredRun, results: Results | None) -> list[str]:
+    """Return the warnings, with the gravest first, since the page folds the rest away."""
+    summary = run.summary
+    warnings = [f"It failed: {summary['error']}"] if "error" in summary else []
+    warnings += results.warnings() if results else []
+    if summary["status"] == "running":
+        warnings.append("This run had not ended. Run `raypipe view` again for later steps.")
+    warnings += run.warnings
+    signs = defaultdict(list)
+    for each in summary.get("warnings", []):
+        signs[each["sign"]].append(str(each["step"]))
+    warnings += [f"Step{'s' if at[1:] else ''} {', '.join(at)}: {ADVICE[sign]}" for sign, at in signs.items()]
+    for each in summary.get("rollbacks", []):
+        first, last = _discarded(each)
+        lost = f"Step {last} was" if first == last else f"Steps {first} to {last} were"
+        warnings.append(f"{lost} rolled back, because {each['cause']}.")
+    return warnings + [f"Dropped {n}, because {reason}." for reason, n in summary.get("dropped", {}).items()]
 
 
-def _gains(run: StoredRun) -> list[tuple[str, str, str]]:
-    """Return each headline metric at the first and last evaluations, with its paired gain."""
-    history, headlines = run.evaluations(_split(run)), []
-    ends = history[:1] + history[-1:]
-    for metric in relevant(run.task.metrics, ends):
-        if metric.is_headline and (name := metric.name) in ends[-1]:
-            values = {each["step"]: f"{each[name]:.{metric.decimals}f}" for each in ends if name in each}
-            gain = ends[-1].get(f"{name}_gain")
-            remark = metric.format(**gain, sign="+") if gain else f"at step {ends[-1]['step']}"
-            headlines.append((f"{_split(run)} {metric.label}", " → ".join(values.values()), remark))
-    return headlines
-
-
-def _before_and_after(run: StoredRun) -> Block | None:
-    split = _split(run)
-    steps = [entry["step"] for entry in run.evaluations(split)]
-    ends = dict.fromkeys(steps[:1] + steps[-1:])
-    try:
-        predictions = {f"step {step}": run.predictions(split, step) for step in ends}
-    except InputError as error:  # They cannot be made again, and must not cost the rest of the report.
-        run.warn(str(error))
-        return None
-    return side_by_side(predictions, run.task) if ends else None
+def _discarded(rollback: dict[str, Any]) -> tuple[int, int]:
+    """Return the first and last steps that a rollback discarded."""
+    return 0 if rollback["to"] is None else rollback["to"] + 1, rollback["from"]

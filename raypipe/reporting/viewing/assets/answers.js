@@ -2,41 +2,37 @@
 
 const ROWS_AT_ONCE = 100;
 
-function answerCell({ text, searches, metric, score }, sought, isPreformatted) {
+function answerCell({ text, searches, metric, score, is_right }, sought, isPreformatted) {
   const said = text === null ? faint("no answer") : el(isPreformatted ? "pre" : "strong", {}, marked(text, sought));
+  const verdict = is_right === null ? "" : is_right ? "right, " : "wrong, ";
   return el(
     "td",
     {},
     searches.map((query) => el("div", { class: "faint" }, "search: ", marked(query, sought))),
     said,
-    el("div", {}, chip(rewardColour(score)), faint(` ${metric} ${fixed(score)}`)),
+    el("div", {}, chip(rewardColour(is_right ?? score)), faint(` ${verdict}${metric} ${fixed(score)}`)),
   );
 }
 
-function answers({ columns, rows, total, is_preformatted, note }) {
-  const gain = (row) => row.answers.at(-1).score - row.answers[0].score;
-  const kinds = {
-    "all questions": () => true,
-    [`better in ${columns.at(-1)}`]: (row) => gain(row) > 0,
-    [`worse in ${columns.at(-1)}`]: (row) => gain(row) < 0,
-    "right in none": (row) => row.answers.every((answer) => answer.score < 1),
-  };
-  const kind = el("select", { "aria-label": "questions" }, Object.keys(kinds).map((name) => el("option", {}, name)));
+function answers({ columns, rows, total, filters: totals, is_preformatted, note }) {
+  const options = Object.entries(totals).map(([name, n]) => el("option", { value: name }, `${name} (${count(n)})`));
+  const kind = el("select", { "aria-label": "questions" }, options);
+  const hasDatasets = rows.some((row) => row.dataset !== rows[0].dataset);
   const text = el("input", { type: "search", placeholder: "Search questions and answers", "aria-label": "question" });
   const [counted, table] = [el("div", { class: "count faint" }), el("table", { class: "answers" })];
   const more = el("button", { class: "more", onclick: () => update(table.rows.length - 1 + ROWS_AT_ONCE) }, "Show more");
-  const textOf = (row) => [row.question, row.golds, ...row.answers.flatMap((each) => [each.text, ...each.searches])];
+  const textOf = (row) => [row.question, hasDatasets ? row.dataset : "", row.golds, ...row.answers.flatMap((each) => [each.text, ...each.searches])];
 
   function update(most) {
     const sought = text.value;
-    const found = rows
-      .filter(Object.values(kinds)[kind.selectedIndex])
-      .filter((row) => textOf(row).join("\n").toLowerCase().includes(sought.toLowerCase()));
-    const sample = `This is a sample: ${count(rows.length)} of ${count(total)} held-out questions.`;
-    refill(counted, `${count(found.length)} of ${count(rows.length)} questions. ${note} `, rows.length < total && sample);
+    const passing = rows.filter((row) => row.filters.includes(kind.selectedIndex));
+    const found = passing.filter((row) => textOf(row).join("\n").toLowerCase().includes(sought.toLowerCase()));
+    const sample = `This is a sample: the page holds ${count(passing.length)} of the ${count(totals[kind.value] ?? 0)} such questions.`;
+    refill(counted, `${count(found.length)} of ${count(total)} questions. ${note} `, passing.length < totals[kind.value] && sample);
     const shown = found.slice(0, most).map((row) => {
       const golds = row.golds && el(is_preformatted ? "pre" : "div", { class: "faint" }, row.golds);
-      return el("tr", {}, el("td", {}, marked(row.question, sought), golds), row.answers.map((each) => answerCell(each, sought, is_preformatted)));
+      const dataset = hasDatasets && el("div", { class: "faint" }, marked(row.dataset, sought));
+      return el("tr", {}, el("td", {}, dataset, marked(row.question, sought), golds), row.answers.map((each) => answerCell(each, sought, is_preformatted)));
     });
     refill(table, el("tr", {}, ["question", ...columns].map((name) => el("th", {}, name))), shown);
     more.hidden = found.length <= most;

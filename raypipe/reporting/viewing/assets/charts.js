@@ -26,13 +26,19 @@ function tracesOf(series, place, isStacked) {
   return [band, { ...line, text }];
 }
 
-function drawChart(chart, plot) {
+function shade([first, last]) {
+  const span = { x0: first - 0.5, x1: last + 0.5, yref: "paper", y0: 0, y1: 1 };
+  return { ...span, type: "rect", layer: "below", fillcolor: "#fdeedd", line: { width: 0 } };
+}
+
+function drawChart(chart, plot, shaded) {
   const last = Math.max(...chart.series.map((series) => series.x.at(-1)));
   const layout = {
     margin: { l: 44, r: 10, t: 8, b: 38 },
     font: { family: "system-ui, sans-serif", size: 11 },
     xaxis: { title: { text: chart.axis }, zeroline: false, dtick: chart.axis === "step" && last < 8 ? 1 : undefined },
     yaxis: { hoverformat: ".3~f", automargin: true, zeroline: false, rangemode: "tozero" },
+    shapes: shaded.map(shade),
     barmode: "stack",
     hovermode: "x unified",
     showlegend: chart.series.length > 1 || Boolean(chart.series[0].low),
@@ -46,7 +52,7 @@ function charts(block) {
   const cards = block.charts.map((chart) => {
     const plot = el("div", { class: "plot" });
     if (chart.series.length > 2) plot.classList.add("tall"); // The legend takes its room from the plot.
-    setTimeout(() => drawChart(chart, plot)); // By then it is in the page, and has a width.
+    setTimeout(() => drawChart(chart, plot, block.shaded)); // By then it is in the page, and has a width.
     return el("div", { class: "card" }, el("h3", {}, chart.title), plot);
   });
   return [el("h2", {}, block.title, faint(block.note)), el("div", { class: "charts" }, cards)];
