@@ -20,7 +20,7 @@ def compare(
         Literal["test", "validation"] | None, typer.Option(help="By default test, if every run has it.")
     ] = None,
     metric: Annotated[
-        str | None, typer.Option(help="What the curves show. By default your own reward, or else accuracy.")
+        str | None, typer.Option(help="For the verdict and curves. By default your reward, or accuracy.")
     ] = None,
     plot: Annotated[
         Path | None, typer.Option(help="Draw the curves in this .png, .svg or .pdf file.")
@@ -30,20 +30,20 @@ def compare(
 ) -> None:
     """Set runs side by side, grouped over their seeds, with paired intervals."""
     with exit_status():
-        from raypipe.commands.compare.comparison import compare_runs, metrics_of
+        from raypipe.commands.compare.comparison import compare_stored, metrics_of, open_runs
         from raypipe.commands.compare.page import comparison_page
         from raypipe.commands.compare.views import comparison_in_words, plot_curves
         from raypipe.evaluation.metrics import ACCURACY, REWARD
         from raypipe.reporting.viewing.html import write_page
-        from raypipe.store.stored import StoredRun
 
         if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise InputError("--plot must end in .png, .svg or .pdf.")
-        metrics = metrics_of(map(StoredRun, runs))
+        stored = open_runs(runs)
+        metrics = metrics_of(stored)
         choices = {each.name: each for each in (ACCURACY, *metrics)}
         if metric is not None and metric not in choices:
             raise InputError(f"For these runs, --metric must be one of {', '.join(choices)}.")
-        comparison = compare_runs(runs, split)
+        comparison = compare_stored(stored, split)
         if metric is None:
             is_rewarded = all(REWARD.name in group["figures"] for group in comparison["groups"])
             metric = (REWARD if is_rewarded and metrics[0] == REWARD else ACCURACY).name
@@ -58,7 +58,7 @@ def compare(
         text = comparison_in_words(comparison, metrics, charted)
         path = (out or Path("comparison.html")).absolute()
         try:
-            write_page(comparison_page(comparison, runs, charted), path)
+            write_page(comparison_page(comparison, stored, charted), path)
         except InputError as error:
             if out:
                 raise

@@ -33,14 +33,24 @@ _INPUTS = {
 }
 
 
+def open_runs(locations: Sequence[str]) -> list[StoredRun]:
+    """Open each of the runs to compare, once."""
+    runs = list({run.folder.location: run for run in map(StoredRun, locations)}.values())
+    if len(runs) < 2:
+        raise InputError("Name at least two different runs.")
+    return runs
+
+
 def compare_runs(locations: Sequence[str], split: str | None = None) -> dict[str, Any]:
+    """Open the runs in these directories, and compare them as `compare_stored` does."""
+    return compare_stored(open_runs(locations), split)
+
+
+def compare_stored(runs: list[StoredRun], split: str | None = None) -> dict[str, Any]:
     """Compare runs on their last evaluations, and return the result as JSON values.
 
     Unless `split` is given, use the test split if every run has been evaluated on it, or else validation.
     """
-    runs = list({run.folder.location: run for run in map(StoredRun, locations)}.values())
-    if len(runs) < 2:
-        raise InputError("Name at least two different runs.")
     split = _choose_split(runs, split)
     whole = [run.predictions(split, _last_step(run, split)) for run in runs]
     shared = on_shared_questions(whole)
@@ -62,9 +72,9 @@ def compare_runs(locations: Sequence[str], split: str | None = None) -> dict[str
             {
                 "name": name,
                 "method": method_name(group[0].recipe),
-                "step": _last_step(group[0], split),
+                "step": max(_last_step(run, split) for run in group),
                 "settings": {key: settings(group[0].recipe).get(key) for key in keys},
-                "runs": [_describe(run, draws[run]) for run in group],
+                "runs": [_describe(run, split, draws[run]) for run in group],
                 "figures": _estimates(mean),
                 "difference": None if mean is means[0] else _estimates(difference(means[0], mean)),
                 "curve": _curve(group, split),
@@ -101,16 +111,22 @@ def _last_step(run: StoredRun, split: str) -> int:
 
 
 def _group(runs: list[StoredRun], split: str) -> list[list[StoredRun]]:
-    """Group the runs that have the same settings, job, inputs and last evaluated step."""
+    """Group the runs that have the same settings, job and inputs, even if they ended on different steps.
+
+    The step parts them if it is 0, or if one seed is there at two steps, as when checkpoints are compared.
+    """
+    kinds = {
+        run: json.dumps([settings(run.recipe), *map(run.summary.get, ("job", "inputs"))], sort_keys=True)
+        for run in runs
+    }
+    trained = defaultdict(set)
+    for run in runs:
+        trained[kinds[run], run.recipe.run.seed] |= {_last_step(run, split)} - {0}
+    parted = {kind for (kind, _), steps in trained.items() if len(steps) > 1}
     groups = defaultdict(list)
     for run in runs:
-        alike = [
-            settings(run.recipe),
-            run.summary.get("job"),
-            run.summary.get("inputs"),
-            _last_step(run, split),
-        ]
-        groups[json.dumps(alike, sort_keys=True)].append(run)
+        step = _last_step(run, split)
+        groups[kinds[run], step if kinds[run] in parted or not step else None].append(run)
     return list(groups.values())
 
 
@@ -125,8 +141,9 @@ def _differing_keys(groups: list[list[StoredRun]]) -> list[str]:
     return [key for key in keys if any(each.get(key) != values[0].get(key) for each in values)]
 
 
-def _describe(run: StoredRun, draws: Draws) -> dict[str, Any]:
-    return {"dir": run.shown, "seed": run.recipe.run.seed} | {name: float(v[0]) for name, v in draws.items()}
+def _describe(run: StoredRun, split: str, draws: Draws) -> dict[str, Any]:
+    about = {"dir": run.shown, "seed": run.recipe.run.seed, "step": _last_step(run, split)}
+    return about | {name: float(values[0]) for name, values in draws.items()}
 
 
 def _estimates(draws: Draws) -> dict[str, dict[str, float]]:
@@ -134,14 +151,20 @@ def _estimates(draws: Draws) -> dict[str, dict[str, float]]:
 
 
 def _curve(group: list[StoredRun], split: str) -> list[dict[str, Any]]:
-    """Return a point per evaluation: training's cost so far, and each metric's mean and range over seeds."""
-    names, by_step = [each.name for each in (*metrics_of(group), ACCURACY)], defaultdict(list)
+    """Return a point per evaluation: training's cost so far, and each metric's mean and range over seeds.
+
+    Every point has every seed. The last is of each run's last evaluation, at whichever step that was.
+    """
+    names = [each.name for each in (*metrics_of(group), ACCURACY)]
+    by_step, last = defaultdict(list), []
     for run in group:
         metrics = run.metrics()
-        for entry in run.evaluations(split):
-            by_step[entry["step"]].append((metrics.get(entry["step"], {}), entry))
+        *earlier, final = [(metrics.get(entry["step"], {}), entry) for entry in run.evaluations(split)]
+        last.append(final)
+        for line, entry in earlier:
+            by_step[entry["step"]].append((line, entry))
     curve = []
-    for _, points in sorted(by_step.items()):
+    for points in [*(each for _, each in sorted(by_step.items()) if len(each) == len(group)), last]:
         spent = {axis: [line[name] for line, _ in points if name in line] for axis, name in AXES.items()}
         scores = {
             name: [entry[name] for _, entry in points] for name in names if all(name in e for _, e in points)
@@ -197,6 +220,12 @@ def _warnings(runs: list[StoredRun], groups: list[list[StoredRun]], split: str, 
         f"{run.shown} is {run.summary.get('status')}, so its last evaluation may not be its final one."
         for run in runs
         if run.summary.get("status") != "finished"
+    ]
+    warnings += [
+        f"The runs of {name} ended on different steps, from {min(steps)} to {max(steps)}. "
+        "Each counts at its last evaluation."
+        for name, group in zip(_names(groups), groups, strict=True)
+        if len(steps := {_last_step(run, split) for run in group}) > 1
     ]
     if any(len({run.recipe.run.seed for run in group}) < 3 for group in groups):
         warnings.append(

@@ -4,7 +4,8 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-from raypipe.evaluation.metrics import Metric
+from raypipe.commands.compare.verdicts import grouping_notes, verdicts
+from raypipe.evaluation.metrics import Metric, relevant
 from raypipe.evaluation.tables import lay_out_table
 
 _CURVE_ROWS = 6
@@ -18,10 +19,11 @@ AXIS_LABELS = {
 
 
 def comparison_in_words(comparison: dict[str, Any], metrics: Sequence[Metric], metric: Metric) -> str:
-    """Return tables of all the `metrics`, and the curves of one `metric`."""
+    """Return the verdict on one `metric`, tables of all the `metrics`, and that one's curves."""
     groups = comparison["groups"]
     first, *others = groups
     sections = [
+        "\n".join([*verdicts(groups, metric, metrics), *grouping_notes(groups, metric, metrics)]),
         f"On the same {comparison['questions']} {comparison['split']} questions. "
         "In brackets: 95% intervals, over the questions and the seeds.",
         lay_out_table(metric_rows(groups, "figures", metrics)),
@@ -31,6 +33,8 @@ def comparison_in_words(comparison: dict[str, Any], metrics: Sequence[Metric], m
             f"Paired differences from {first['name']}:",
             lay_out_table(metric_rows(others, "difference", metrics)),
         ]
+    if each_run := run_rows(groups, metrics):
+        sections += ["Each run:", lay_out_table(each_run)]
     if first["settings"]:
         sections += ["Recipe keys that differ:", lay_out_table(setting_rows(groups))]
     if any(len(group["curve"]) > 1 for group in groups):
@@ -80,7 +84,7 @@ def metric_rows(groups: list[dict[str, Any]], key: str, metrics: Sequence[Metric
     """Return a table of metrics, with a column for each group. `key` is "figures" or "difference"."""
     rows = [["", *(group["name"] for group in groups)]]
     if key == "figures":
-        rows.append(["method", *(f"{group['method']}, step {group['step']}" for group in groups)])
+        rows.append(["method", *(f"{group['method']}, {_steps(group)}" for group in groups)])
         rows.append(["seeds", *(", ".join(str(run["seed"]) for run in group["runs"]) for group in groups)])
     sign = "+" if key == "difference" else ""
     for metric in metrics:
@@ -89,6 +93,26 @@ def metric_rows(groups: list[dict[str, Any]], key: str, metrics: Sequence[Metric
                 [metric.label, *(metric.format(**each, sign=sign) if each else "-" for each in found)]
             )
     return rows
+
+
+def run_rows(groups: list[dict[str, Any]], metrics: Sequence[Metric]) -> list[list[str]]:
+    """Return a table of each run's own headline metrics. It is empty unless some runs were grouped."""
+    runs = [(group["name"], run) for group in groups for run in group["runs"]]
+    if len(runs) == len(groups):
+        return []
+    shown = [each for each in relevant(metrics, [run for _, run in runs]) if each.is_headline]
+    rows = [
+        [name, str(run["seed"]), str(run["step"])]
+        + [f"{run[each.name]:.{each.decimals}f}" if each.name in run else "-" for each in shown]
+        + [run["dir"]]
+        for name, run in runs
+    ]
+    return [["", "seed", "step", *(each.label for each in shown), "run"], *rows]
+
+
+def _steps(group: dict[str, Any]) -> str:
+    first = min(run["step"] for run in group["runs"])
+    return f"step {first}" if first == group["step"] else f"steps {first} to {group['step']}"
 
 
 def _curves(groups: list[dict[str, Any]], axes: list[str], metric: Metric) -> str:

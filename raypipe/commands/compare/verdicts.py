@@ -1,0 +1,60 @@
+"""A comparison's conclusion, in sentences."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from raypipe.evaluation.metrics import ACCURACY, Metric
+
+Group = dict[str, Any]
+
+
+def verdicts(groups: list[Group], metric: Metric, metrics: Sequence[Metric]) -> list[str]:
+    """Return a sentence for each group after the first: which is better, and whether that is clear."""
+    first, *others = groups
+    if not others:
+        return ["All the runs are of one recipe, so there is no other to set it against."]
+    return [_verdict(first, other, _named(metric, groups, metrics)) for other in others]
+
+
+def grouping_notes(groups: list[Group], metric: Metric, metrics: Sequence[Metric]) -> list[str]:
+    """Return a sentence for each group of several runs, with each run's own score."""
+    metric, notes = _named(metric, groups, metrics), []
+    for group in groups:
+        if len(runs := group["runs"]) > 1:
+            scores = (
+                f"{run[metric.name]:.{metric.decimals}f} (seed {run['seed']})"
+                for run in runs
+                if metric.name in run
+            )
+            notes.append(
+                f"The {len(runs)} runs of {group['name']} have the same settings, so they were grouped and "
+                f"averaged. Each one's {metric.label}: {', '.join(scores) or 'unknown'}."
+            )
+    return notes
+
+
+def _verdict(first: Group, other: Group, metric: Metric) -> str:
+    if not (gain := other["difference"].get(metric.name)):
+        return f"{other['name']} and {first['name']} do not both report {metric.label}."
+    if gain["mean"] >= 0:
+        ahead, behind, (lead, low, high) = other, first, (gain[end] for end in ("mean", "low", "high"))
+    else:
+        ahead, behind, (lead, low, high) = first, other, (0 - gain[end] for end in ("mean", "high", "low"))
+    form = f".{metric.decimals}f"
+    scores = " against ".join(f"{group['figures'][metric.name]['mean']:{form}}" for group in (ahead, behind))
+    size = f"{metric.label} {scores}. The difference is {lead:+{form}}, and its 95% interval"
+    interval = f"({low:+{form}} to {high:+{form}})"
+    if low <= 0:
+        pair = f"{ahead['name']} and {behind['name']}"
+        return f"No clear difference between {pair}: {size} {interval} includes zero."
+    word = "better" if metric.is_headline or metric == ACCURACY else "higher"  # More tokens are not better.
+    return f"{ahead['name']} is {word} than {behind['name']}: {size} {interval} excludes zero."
+
+
+def _named(metric: Metric, groups: list[Group], metrics: Sequence[Metric]) -> Metric:
+    """Return the metric, or in place of accuracy the one that it copies, which is the one in the tables."""
+    if metric != ACCURACY:
+        return metric
+    figures = [group["figures"] for group in groups]
+    copied = (m for m in metrics if all(m.name in f and f[m.name] == f.get(ACCURACY.name) for f in figures))
+    return next(copied, ACCURACY)
