@@ -16,6 +16,7 @@ from raypipe.launch.record import RunRecord
 from raypipe.launch.resuming import check_same_run, find_fork, is_done
 from raypipe.reporting.display import Display
 from raypipe.reporting.logs import redirect_to_log
+from raypipe.reporting.mirrors import make_mirrors, mirror_warnings
 from raypipe.reporting.tracking import Tracker
 from raypipe.store.claim import Claim, ClaimLost
 from raypipe.util.errors import InputError, RunError
@@ -36,13 +37,14 @@ def run_recipe(recipe: Recipe, in_process: bool = False) -> dict[str, Any]:
     location = inputs.directory.folder.location
     if is_new := not has_records(location):
         find_fork(recipe.run)
-    tracker = Tracker(recipe.tracking, must_answer=is_new)
+    mirrors = make_mirrors(recipe.tracking, inputs.directory.folder)
+    tracker = Tracker(recipe.tracking, must_answer=is_new, mirrors=mirrors)
     with Claim(inputs.directory.folder) as claim:
         earlier = EarlierRun(inputs) if has_records(location) else None
         if earlier:
             check_same_run(earlier, inputs)
             if "mlflow" not in earlier.summary:  # A new MLflow run is needed, so the store must answer.
-                tracker = Tracker(recipe.tracking)
+                tracker = Tracker(recipe.tracking, mirrors=mirrors)
         has_ended = earlier is not None and is_done(earlier, inputs.recipe)
         record = _open_record(inputs, tracker, earlier)
         if has_ended:
@@ -87,6 +89,7 @@ def supervise(work: Work, inputs: Inputs, record: RunRecord, total: int, in_proc
         Interruption() as interruption,
         redirect_to_log(inputs.directory.folder) as terminal,
         Display(terminal, total) as display,
+        mirror_warnings(display.note),
     ):
         try:
             display.note(f"Run directory: {record.summary['dir']}")

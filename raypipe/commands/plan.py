@@ -17,6 +17,7 @@ from raypipe.launch.submitted import check_lasting
 from raypipe.models.checks import check_model
 from raypipe.models.memory import Memory, ModelSize, model_size
 from raypipe.problem import Problem
+from raypipe.reporting.mirrors import check_mirrors
 from raypipe.reporting.mlflow_store import check_store
 from raypipe.store.checkpoints import committed_steps
 from raypipe.store.directory import RunDirectory, run_location
@@ -71,9 +72,11 @@ def make_plan(recipe: Recipe, cluster: Cluster | None = None) -> dict[str, Any]:
         check(service.topic, partial(measure, section))
     check("storage", partial(_storage, recipe))
     check("mlflow", partial(check_store, recipe.tracking))
+    if recipe.tracking.mirrors:
+        check("mirrors", partial(check_mirrors, recipe.tracking))
 
     model = model_size(recipe.model) if checks["model"]["ok"] else None
-    if all(each["ok"] for topic, each in checks.items() if topic not in ("storage", "mlflow")):
+    if all(each["ok"] for topic, each in checks.items() if topic not in ("storage", "mlflow", "mirrors")):
         warnings += make_task(recipe).warnings(problems)
     if any(role.gpus for role in layout.roles):
         check("gpus", partial(_gpus, layout, model, cluster, warnings))

@@ -1,6 +1,6 @@
 """A whole recipe, and the rules between its sections."""
 
-from typing import Any, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from pydantic import (
     Field,
@@ -75,6 +75,8 @@ class TrackingConfig(Section):
     uri: str | None = None  # if null, `MLFLOW_TRACKING_URI`, or else SQLite in `$RAYPIPE_HOME`
     experiment: str = Field("raypipe", min_length=1)  # the experiment that the run is listed in
     traces: NonNegativeInt = 1  # episodes of each step that become MLflow traces
+    # where `train` [also sends its metrics](runs.md#mirrors); each needs the extra of that name
+    mirrors: list[Literal["wandb", "tensorboard"]] = []
 
 
 class ScoreSettings(Section):
@@ -122,7 +124,7 @@ class Recipe(Section):
     loss: AnyLossConfig = Field(LossConfig(), discriminator="kind")  # the policy loss, and its other terms
     warm_start: WarmStartConfig | None = None  # supervised training on demonstrations, before step 0
     eval: EvalConfig = EvalConfig()  # evaluation on held-out problems
-    tracking: TrackingConfig = TrackingConfig()  # what goes to MLflow
+    tracking: TrackingConfig = TrackingConfig()  # what goes to MLflow, and to any mirrors
     cluster: ClusterConfig = ClusterConfig()  # limits on GPUs, and on waiting for nodes
 
     @property

@@ -6,12 +6,12 @@ from typing import Any
 
 from raypipe.config.method import RandomExpansionConfig, ThompsonConfig
 from raypipe.config.plugin import PluginConfig
-from raypipe.config.recipe import Recipe
+from raypipe.config.recipe import Recipe, TrackingConfig
 from raypipe.models.chat_template import template_of
 from raypipe.store.directory import public_values
 from raypipe.util import fingerprints
 
-_INCIDENTAL = ("run.seed", "run.name", "run.dir", "tracking.uri", "tracking.experiment", "tracking.traces")
+_INCIDENTAL = ("run.seed", "run.name", "run.dir", *(f"tracking.{key}" for key in TrackingConfig.model_fields))
 _TEMPLATE = "model.chat_template"
 
 

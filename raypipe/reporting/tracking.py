@@ -1,17 +1,18 @@
-"""Logs one run to MLflow."""
+"""Logs one run to MLflow, and passes its metrics on to any mirrors."""
 
 import logging
 import queue
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from raypipe.config.recipe import TrackingConfig
 from raypipe.reporting.labels import Label
+from raypipe.reporting.mirrors import Mirror
 from raypipe.reporting.mlflow_names import MlflowNames
 from raypipe.reporting.mlflow_store import explained, find_run, open_experiment, store_uri
 from raypipe.reporting.traces import Trace, send_trace
@@ -30,11 +31,13 @@ class Tracker:
     are masked in all text that is sent.
     """
 
-    def __init__(self, config: TrackingConfig, must_answer: bool = True) -> None:
+    def __init__(
+        self, config: TrackingConfig, must_answer: bool = True, mirrors: Sequence[Mirror] = ()
+    ) -> None:
         self.uri = store_uri(config)
         self.run_id: str | None = None
         self.is_behind = False
-        self._config = config
+        self._config, self._mirrors = config, mirrors
         self._metric_name = MlflowNames()
         self._logged: dict[str, set[int]] = defaultdict(set)
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -53,11 +56,15 @@ class Tracker:
         else:
             with explained(self.uri):
                 self._create(label)
+        for mirror in self._mirrors:
+            mirror.start(label, str(self.run_id))
         threading.Thread(target=self._work, daemon=True).start()
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         named = {self._metric_name(name): value for name, value in metrics.items()}
         self._calls.put(partial(self._send, step, named, int(time.time() * 1000)))
+        for mirror in self._mirrors:
+            mirror.log(step, named)
 
     def tag(self, name: str, value: str) -> None:
         self._calls.put(lambda: self._client.set_tag(self.run_id, name, redact(value)[-2000:]))
@@ -76,6 +83,8 @@ class Tracker:
 
     def end(self, status: str, error: str | None) -> None:
         """Mark the run as ended, and wait for the queued calls for as long as the store keeps answering."""
+        for mirror in self._mirrors:
+            mirror.end(status)
         if error:
             self.tag("error", error)
         ending = {"finished": "FINISHED", "interrupted": "KILLED"}.get(status, "FAILED")
@@ -86,6 +95,8 @@ class Tracker:
         while successes < (successes := self._successes) and not self._has_ended.wait(_PATIENCE_S):
             pass
         self.is_behind |= not self._has_ended.is_set()
+        for mirror in self._mirrors:
+            mirror.wait()
 
     def _try_once(self, what: str, call: Callable[[], object]) -> None:
         """Queue a call that is not retried.
