@@ -1,4 +1,4 @@
-"""Reads a chat endpoint's reply: its verdict, or else its error."""
+"""Reads the reply of an OpenAI-compatible chat endpoint: its message, or else its error."""
 
 import re
 from dataclasses import dataclass
@@ -6,7 +6,6 @@ from typing import Any
 
 import httpx
 
-from raypipe.services.judging.prompt import read_verdict
 from raypipe.util.errors import Unscored
 
 _FLAGGED = re.compile(r"(?i)flagged|moderation|guardrail|content.(policy|filter)|usage guidelines")
@@ -62,21 +61,12 @@ def error_in(response: httpx.Response) -> ApiError | None:
     return ApiError(status, text, fields.get("param"))
 
 
-def verdict_in(response: httpx.Response) -> bool:
-    """Return the verdict in a chat completion. Raise Transient if it has none."""
-    try:
-        choice = response.json()["choices"][0]
-        reply, finish_reason = choice["message"]["content"] or "", choice.get("finish_reason")
-        if isinstance(reply, list):  # Reasoning comes in parts of another type.
-            reply = "".join(part["text"] for part in reply if part["type"] == "text")
-        verdict = read_verdict(reply)
-    except (ValueError, LookupError, TypeError):
-        raise Transient("the judge's reply was not a chat completion") from None
-    if finish_reason in ("length", "model_length", "content_filter", "error"):
-        raise Transient("the judge's reply was cut short")
-    if verdict is None:
-        raise Transient("the judge's reply was " + ("no verdict" if reply.strip() else "empty"))
-    return verdict
+def text_in(message: dict[str, Any]) -> str:
+    """Return the content of a reply's message, without any reasoning that comes in parts of another type."""
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "".join(part["text"] for part in content if part["type"] == "text")
 
 
 def _object(response: httpx.Response) -> dict[str, Any]:
