@@ -5,7 +5,6 @@ import json
 import sys
 import textwrap
 from contextlib import AsyncExitStack, redirect_stdout
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from jobs.command import (
@@ -57,11 +56,9 @@ def ask(
 
 async def _answer(chosen: "Chosen", question: str) -> "Answer":
     from raypipe.commands.using.answering import Answerer
-    from raypipe.launch.layout import lay_out, this_machine
 
-    settled = lay_out(chosen.recipe, this_machine(), can_grow=False, trains=False).recipe
     async with AsyncExitStack() as stack:
-        answerer = await Answerer.start(replace(chosen, recipe=settled), stack)
+        answerer = await Answerer.start(chosen.on_this_machine(), stack)
         try:
             return await answerer.answer(question)
         except (Outage, EngineFailure) as error:

@@ -15,6 +15,8 @@ from raypipe.reporting.mlflow_store import (
 )
 from raypipe.util.errors import InputError
 
+_LOADER = "raypipe.commands.using.pyfunc"
+
 
 def check_registration(config: TrackingConfig, name: str) -> None:
     """Raise InputError if the store does not answer, or if its registry refuses this name for a model."""
@@ -49,11 +51,10 @@ def register_model(config: TrackingConfig, name: str, folder: Path, run_id: str 
             client.set_terminated(run_id)
         model = client.create_logged_model(experiment, f"step-{step}", run_id)
         client.log_model_artifacts(model.model_id, str(folder))
-        if is_in_catalog := _is_unity_catalog(uri):
-            _log_signature(client, model.model_id)
+        _log_flavor(client, model.model_id)
         client.finalize_logged_model(model.model_id, "READY")
         # Unity Catalog's client would look the id up in MLflow's default store, which may not be ours.
-        model_id = None if is_in_catalog else model.model_id
+        model_id = None if _is_unity_catalog(uri) else model.model_id
         made = client.create_model_version(
             name, model.artifact_location, run_id, {"step": step}, model_id=model_id
         )
@@ -64,12 +65,19 @@ def _is_unity_catalog(uri: str) -> bool:
     return registry_uri(uri).startswith("databricks-uc")
 
 
-def _log_signature(client: Any, model_id: str) -> None:
-    """Add an MLmodel file that says text goes in and text comes out. Unity Catalog requires one."""
+def _log_flavor(client: Any, model_id: str) -> None:
+    """Add the MLmodel file, which tells `mlflow.pyfunc` how to load the agent and that it maps text to text.
+
+    It lists no requirements, or MLflow would install whatever an index has under the name raypipe.
+    """
     from mlflow.models import Model, ModelSignature
+    from mlflow.pyfunc import add_to_model
     from mlflow.types import ColSpec, Schema
 
     text = Schema([ColSpec("string")])
+    model = Model(signature=ModelSignature(text, text), model_id=model_id)
+    # MLflow lets a user set only the keys that are stored here.
+    add_to_model(model, _LOADER, model_config={"recipe": None, "corpus": None, "overrides": []})
     with tempfile.TemporaryDirectory() as scratch:
-        Model(signature=ModelSignature(text, text)).save(f"{scratch}/MLmodel")
+        model.save(f"{scratch}/MLmodel")
         client.log_model_artifacts(model_id, scratch)

@@ -1,13 +1,14 @@
 """Resolves a command's arguments to an agent, and checks it before anything slow starts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raypipe.config.loading import make_recipe, merge, split_task
 from raypipe.config.mix import require_one_task
 from raypipe.config.recipe import Recipe
 from raypipe.launch.agent_settings import agent_values, has_data
 from raypipe.launch.inputs import check_models
+from raypipe.launch.layout import lay_out, this_machine
 from raypipe.launch.portable import portable
 from raypipe.store.checkpoints import Checkpoint
 from raypipe.store.directory import RunDirectory
@@ -33,6 +34,10 @@ class Chosen:
         """Return what the agent's services warn of, such as an index that should be built again."""
         services = make_task(self.recipe).services(trains=False).values()
         return [warning for service in services for warning in service.warnings()]
+
+    def on_this_machine(self) -> "Chosen":
+        """Return the agent with its device and engine chosen for this machine."""
+        return replace(self, recipe=lay_out(self.recipe, this_machine(), can_grow=False, trains=False).recipe)
 
 
 def choose_agent(

@@ -27,8 +27,8 @@ pytestmark = pytest.mark.usefixtures("one_rank")
 IDS = list(range(3, 40))
 
 
-def trained(folder, model_folder, *settings):
-    run = Written(folder, model_folder, "quickstart", "model.device=cpu", "model.precision=fp32", *settings)
+def trained(folder, model_folder, *settings, source="quickstart"):
+    run = Written(folder, model_folder, source, "model.device=cpu", "model.precision=fp32", *settings)
     learner = start_learner(run.recipe, Start())
     learner.step([random_group(random.Random(seed), seed, tiny_model()) for seed in range(3)], lr=0.02)
     save_checkpoint(run.directory.checkpoints, 0, learner.optimizer.state(), {}, {})
