@@ -170,7 +170,7 @@ def test_it_is_evaluated_scored_and_compared(run, in_process):
 
 def test_it_is_viewed(run):
     tabs = content_of(result_of("view", run.dir)["path"])["tabs"]
-    headlines, charts, _ = tabs["Learning"]
+    headlines, _, charts, _ = tabs["Learning"]
     assert headlines["figures"][0][:2] == [
         "test nearness to the length",
         f"{nearness(run, 0):.3f} → {nearness(run, 4):.3f}",

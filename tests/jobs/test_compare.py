@@ -14,17 +14,17 @@ from raypipe.store.directory import RunDirectory
 def stored(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def store(recipe, seed, right, questions=range(400), inputs=None, matching="unicode"):
+    def store(recipe, seed, right, questions=range(400), inputs=None, matching="unicode", step=8):
         """A run that ends by answering the questions in `right`."""
-        directory = RunDirectory(str(tmp_path / f"{recipe}-{seed}"))
+        directory = RunDirectory(str(tmp_path / f"{recipe}-{seed}-{step}"))
         directory.write_config(load_recipe(recipe, [f"run.seed={seed}", f"matching={matching}"]))
         rows = [Prediction("d", "", f"q{n}", ["a"], "a" if n in right else "b") for n in questions]
-        directory.write_predictions("test", 8, rows)
-        history = [{"step": 0, "accuracy": 0}, {"step": 8, "accuracy": len(right) / 400}]
+        directory.write_predictions("test", step, rows)
+        history = [{"step": 0, "accuracy": 0}, {"step": step, "accuracy": len(right) / 400}]
         about = {"format": 1, "status": "finished", "eval": history}
         directory.write_summary(about | {"inputs": {"index": "i", "test": "t"} | (inputs or {})})
         directory.write_metrics(
-            [{"step": 0}, {"step": 8, "spent/tool_calls": 100 + seed, "time/elapsed_s": 9}]
+            [{"step": 0}, {"step": step, "spent/tool_calls": 100 + seed, "time/elapsed_s": 9}]
         )
         return directory.folder.location
 
@@ -69,6 +69,32 @@ def test_cost_is_in_distinct_tokens_unless_a_run_began_before_they_were_counted(
     RunDirectory(runs[0]).write_metrics([{"step": 0} | old, {"step": 8} | old | new])
     assert compare(*runs)["axes"] == ["step", "generated_tokens", "tool_calls", "seconds"]
     assert "333" not in run(*runs).stdout.split()
+
+
+def test_seeds_that_ended_on_different_steps_are_grouped_with_a_warning(stored):
+    result = compare(stored("quickstart", 0, range(100), step=6), stored("quickstart", 1, range(200)))
+    (group,) = result["groups"]
+    assert ([each["step"] for each in group["runs"]], group["step"]) == ([6, 8], 8)
+    assert "ended on different steps, from 6 to 8" in result["warnings"][0]
+    end = group["curve"][-1]
+    assert (len(group["curve"]), end["step"], end["figures"]["accuracy"]["mean"]) == (2, 7, 0.375)
+
+
+def test_two_steps_of_one_seed_are_set_against_each_other_and_so_is_step_0(stored):
+    for runs in ([(0, 6), (0, 8), (1, 8)], [(0, 0), (0, 6), (1, 8)]):
+        result = compare(*(stored("quickstart", seed, [], step=step) for seed, step in runs))
+        assert [len(group["runs"]) for group in result["groups"]] == [1, 2]
+
+
+def test_the_text_begins_with_the_verdict_and_more_tokens_are_not_called_better(stored):
+    runs = [stored("quickstart-grpo", 0, range(200)), stored("quickstart", 0, range(240))]
+    assert run(*runs).stdout.startswith(
+        "quickstart is better than quickstart-grpo: exact match 0.600 against"
+    )
+    for each, tokens in zip(runs, (10, 20), strict=True):
+        rows = [Prediction("d", "", f"q{n}", ["a"], "a", generated_tokens=tokens) for n in range(4)]
+        RunDirectory(each).write_predictions("test", 8, rows)
+    assert run(*runs, "--metric=generated_tokens").stdout.startswith("quickstart is higher than")
 
 
 def test_one_lucky_seed_does_not_make_a_clear_gain(stored):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from raypipe.evaluation.metrics import ACCURACY, Metric
+from raypipe.evaluation.metrics import ACCURACY, ANSWER_METRICS, Metric
 
 Group = dict[str, Any]
 
@@ -42,7 +42,7 @@ def _verdict(first: Group, other: Group, metric: Metric) -> str:
         ahead, behind, (lead, low, high) = first, other, (0 - gain[end] for end in ("mean", "high", "low"))
     form = f".{metric.decimals}f"
     scores = " against ".join(f"{group['figures'][metric.name]['mean']:{form}}" for group in (ahead, behind))
-    size = f"{metric.label} {scores}. The difference is {lead:+{form}}, and its 95% interval"
+    size = f"{metric.label} {scores}. The lead is {lead:{form}}, and its 95% interval"
     interval = f"({low:+{form}} to {high:+{form}})"
     if low <= 0:
         pair = f"{ahead['name']} and {behind['name']}"
@@ -56,5 +56,6 @@ def _named(metric: Metric, groups: list[Group], metrics: Sequence[Metric]) -> Me
     if metric != ACCURACY:
         return metric
     figures = [group["figures"] for group in groups]
-    copied = (m for m in metrics if all(m.name in f and f[m.name] == f.get(ACCURACY.name) for f in figures))
+    candidates = (*ANSWER_METRICS, *metrics)  # Exact match comes before F1, which may happen to equal it.
+    copied = (m for m in candidates if all(m.name in f and f[m.name] == f.get(metric.name) for f in figures))
     return next(copied, ACCURACY)

@@ -45,20 +45,25 @@ def side_by_side(columns: Mapping[str, Sequence[Prediction]], task: Task) -> dic
 
 def _answer(prediction: Prediction, task: Task) -> Answer:
     label, score = task.score_of(prediction)
+    is_right, verdict = _verdict(prediction)
     return {
         "text": prediction.prediction,
         "searches": prediction.searches or [],
         "metric": label,
         "score": score,
-        "is_right": _is_right(prediction),
+        "is_right": is_right,
+        "verdict": verdict,
     }
 
 
-def _is_right(prediction: Prediction) -> bool | None:
-    """Return whether an answer is right or a problem was solved, or None if its task has only a score."""
-    verdicts = [value for name, value in (prediction.scores or {}).items() if name.startswith(_SOLVED)]
-    verdicts += [each for each in (prediction.judged, prediction.math, prediction.em) if each is not None][:1]
-    return max(verdicts) > 0 if verdicts else None
+def _verdict(prediction: Prediction) -> tuple[bool | None, str]:
+    """Return whether an answer is right, and that in words. It is None if its task has only a score."""
+    if rates := [value for name, value in (prediction.scores or {}).items() if name.startswith(_SOLVED)]:
+        return (True, "solved by some sample or repair") if any(rates) else (False, "never solved")
+    for value in (prediction.judged, prediction.math, prediction.em):
+        if value is not None:
+            return (True, "right") if value else (False, "wrong")
+    return None, ""
 
 
 def _filters(columns: list[str], answers: list[Answer]) -> dict[str, bool]:

@@ -26,7 +26,7 @@ def time_blocks(run: StoredRun) -> list[Block | None]:
     """Return the bottleneck, and the tables that account for all of a run's time and sampled tokens."""
     parts, steps = timeline(run), _steps([run])
     whole = sum(parts.values())
-    rows = [[name, f"{seconds:,.1f}", f"{seconds / whole:.0%}"] for name, seconds in parts.items() if seconds]
+    rows = [[name, f"{s:,.1f}", f"{s / whole:.0%}"] for name, s in parts.items() if round(s, 1)]
     rows += [["the whole run", f"{whole:,.1f}", "100%"]] if rows else []
     return [
         notes_block(_bottleneck_in_words(steps, parts) if steps else []),
@@ -46,8 +46,8 @@ def timeline(run: StoredRun) -> dict[str, float]:
     if summary.get("job") == "eval":
         return {"start-up and evaluation": whole}
     learner = _seconds(steps, "learner")
-    in_steps, start = sum(learner.values()), stamps.get(0, 0)
-    end = max(stamps[max(stamps)] if stamps else 0, in_steps) if max(stamps, default=0) else start + in_steps
+    in_steps, start = sum(learner.values()), stamps.pop(0, 0)
+    end = max(in_steps, *stamps.values()) if stamps else start + in_steps
     start = min(start, end - in_steps)  # The driver may stamp step 0 after the learner has begun step 1.
     was_restarted = summary.get("rollbacks") or summary.get("launches", 1) > 1
     between = "restarts, and steps that were rolled back" if was_restarted else "recording the steps"
@@ -57,7 +57,7 @@ def timeline(run: StoredRun) -> dict[str, float]:
     return {
         "start-up and any warm start": start,
         **learner,
-        between: round(end - start - in_steps, 3),
+        between: max(0, end - start - in_steps),
         tail: max(0, whole - end),
     }
 
@@ -78,7 +78,7 @@ def costs(runs: Sequence[StoredRun]) -> list[Headline]:
     flat = sum(line["rollout/flat_groups"] * line["rollout/groups"] for line in steps)
     groups = total["rollout/groups"]
     return [
-        ("a step", f"{seconds / len(steps):.1f} s", f"bottleneck: {bottleneck(total)}"),
+        ("a step", f"{seconds / len(steps):.1f} s", f"the mean of {len(steps):,}"),
         (
             "generators sampling",
             f"{sampling / seconds:.0%}",

@@ -104,7 +104,7 @@ def test_markup_in_a_passage_and_in_an_answer_is_shown_as_text(visit):
         expect(page.locator(".facts")).to_contain_text(fact)
 
     page.get_by_role("tab", name="Before and after").click()
-    page.get_by_label("questions", exact=True).select_option("better in step 2")
+    page.get_by_label("questions", exact=True).select_option("better in step 2: wrong to right")
     expect(page.locator(".answers strong")).to_have_text([IN_AN_ANSWER, "Paris"])
 
 
@@ -140,7 +140,7 @@ def test_the_charts_show_the_intervals_and_where_the_time_went(visit):
     plot = page.locator(".card", has_text="learner: seconds").locator(".js-plotly-plot")
     assert plot.evaluate("plot => plot.data.map(trace => trace.y[0])") == [6, 3, 1]
     expect(page.locator("section:visible .figures strong")).to_have_text(
-        ["71 s", "10.0 s", "60%", "80%", "0.00", "75%"]
+        ["10.0 s", "80%", "0%", "0.00", "33%", "75%"]
     )
 
 

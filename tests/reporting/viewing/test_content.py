@@ -45,6 +45,14 @@ def test_fewer_groups_are_taken_where_they_are_large(run):
     assert len(sample_groups(StoredRun(str(run.path)), most=8)) == 2
 
 
+def test_the_tokens_of_a_group_with_equal_rewards_are_counted_as_teaching_nothing(run):
+    mixed = trees(5)
+    mixed[0].nodes[1].info = {"well_formed": True, "answer": PROBLEM.answers[0]}
+    run.step((PROBLEM, trees(3)), (PROBLEM, mixed))
+    *_, tokens, _ = content_of(result_of("view", run.path)["path"])["tabs"]["Time"]
+    assert [row[1] for row in tokens["rows"][1:]] == ["10", "6", "0"]
+
+
 def test_a_long_curve_is_of_means_over_neighbouring_steps_and_the_runs():
     runs = [{step: {"y": step + offset} for step in range(1, 801)} for offset in (0, 10)]
     series = series_of("name", runs, "y")

@@ -2,15 +2,14 @@
 
 const ROWS_AT_ONCE = 100;
 
-function answerCell({ text, searches, metric, score, is_right }, sought, isPreformatted) {
+function answerCell({ text, searches, metric, score, is_right, verdict }, sought, isPreformatted) {
   const said = text === null ? faint("no answer") : el(isPreformatted ? "pre" : "strong", {}, marked(text, sought));
-  const verdict = is_right === null ? "" : is_right ? "right, " : "wrong, ";
   return el(
     "td",
     {},
     searches.map((query) => el("div", { class: "faint" }, "search: ", marked(query, sought))),
     said,
-    el("div", {}, chip(rewardColour(is_right ?? score)), faint(` ${verdict}${metric} ${fixed(score)}`)),
+    el("div", {}, chip(rewardColour(Number(is_right ?? score))), faint(` ${verdict && `${verdict}, `}${metric} ${fixed(score)}`)),
   );
 }
 
