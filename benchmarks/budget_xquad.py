@@ -54,7 +54,7 @@ def has_spent_budget(lines: list[Row]) -> Row | None:
 
 
 def differences(study: Path) -> str:
-    """Return paired differences in exact match. `raypipe compare` would part runs of different lengths."""
+    """Return the paired difference in exact match between each two arms, and of each from the start."""
     names = {"start": ["start"]} | {arm: [f"{arm}-{seed}" for seed in SEEDS] for arm in ARMS}
     runs = [StoredRun(f"{study}/{name}-test") for each in names.values() for name in each]
     answers = [run.predictions("test", run.evaluations("test")[-1]["step"]) for run in runs]
