@@ -1,6 +1,8 @@
 """Host a service: `raypipe serve`, or `python -m jobs.serve`."""
 
+import asyncio
 import signal
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -71,6 +73,24 @@ def agent(
                 say(f"Serving {name} at {address_of(listener)}/v1{warning}")
                 api = chat_api(answer, name, key, make_task(chosen.recipe).takes_conversations)
                 serve_forever(api, listener)
+
+
+@app.command()
+def model(model: Model, overrides: Overrides = None, host: Host = "127.0.0.1", port: Port = 8000) -> None:
+    """Answer OpenAI's routes with the model itself. If RAYPIPE_MODEL_KEY is set, clients must send it."""
+    with exit_status():
+        from actors.runtime.cluster import prepare_environment
+        from raypipe.commands.using.loading import choose_model
+        from raypipe.commands.using.model_server import serve_model
+        from raypipe.util.http import read_key
+        from raypipe.util.http_server import address_of, listen
+
+        prepare_environment()
+        key, listener = read_key(None, "RAYPIPE_MODEL_KEY", "model"), listen(host, port)
+        chosen, warning = choose_model(model, overrides or []), "" if key else ", with no token"
+        say("Loading the model")
+        ready = partial(say, f"Serving {chosen.recipe.run.name} at {address_of(listener)}/v1{warning}")
+        asyncio.run(serve_model(chosen, key, listener, ready))
 
 
 if __name__ == "__main__":

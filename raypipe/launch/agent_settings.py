@@ -10,7 +10,7 @@ from raypipe.config.loading import make_recipe, merge, read_recipe
 from raypipe.config.mix import member_values, only_member
 from raypipe.config.recipe import Recipe, as_stored, family_defaults
 from raypipe.config.search import IndexConfig
-from raypipe.models.hub import AGENT_SETTINGS, fetch_model
+from raypipe.models.hub import AGENT_SETTINGS, fetch_files, fetch_model
 from raypipe.store.directory import public_values
 from raypipe.store.stored import StoredRun
 from raypipe.util.errors import InputError
@@ -31,17 +31,23 @@ _TRAINING_SECTIONS = (
     "loss",
     "warm_start",
 )
+_MODEL_KEYS = ("max_action_tokens", "max_context_tokens", "think")  # of `env`
 _EXPORTED_SECTIONS = ("data", "env", "reward", "matching", "retriever", "sandbox", "tools", "eval")
 
 
 def agent_values(
-    model: str, run: StoredRun | None, recipe: str | None, corpus: str | None, task: str | None = None
+    model: str,
+    run: StoredRun | None,
+    recipe: str | None,
+    corpus: str | None,
+    task: str | None = None,
+    needs_weights: bool = True,
 ) -> dict[str, Any]:
     """Return the recipe values that a model acts under: from `recipe`, its run, or its exported settings.
 
     `run` is the run that `model` names, if it names one. `task` chooses one member of a mix.
     """
-    values = read_recipe(recipe) if recipe else run.values if run else _read_exported(model)
+    values = read_recipe(recipe) if recipe else run.values if run else _read_exported(model, needs_weights)
     if run:
         has_mix = member_values(values) or member_values(run.values)
         left = ("reward", "boundary", "warm_start") if has_mix else ()  # A mix has these for each task.
@@ -58,6 +64,25 @@ def agent_values(
         if not recipe:  # A new corpus is indexed by today's rules.
             values["retriever"].pop("version", None)
     return merge(values, {"data": {"corpus": corpus}}) if corpus else values
+
+
+def model_values(model: str, run: StoredRun | None) -> dict[str, Any]:
+    """Return recipe values for a model alone: its template and limits, and none of its agent's code."""
+    exported = None if run else fetch_model(model) / AGENT_SETTINGS
+    values = run.values if run else read_recipe(str(exported)) if exported and exported.is_file() else {}
+    envs = [each.get("env", {}) for each in member_values(values).values() or [values]]
+    env = {key: max(found) for key in _MODEL_KEYS if (found := [each[key] for each in envs if key in each])}
+    if run:
+        return {key: values[key] for key in ("run", "model", "generator")} | {"env": env | {"kind": "chat"}}
+    arguments = values.get("model", {}).get("chat_template_kwargs", {})
+    return {
+        "run": {"name": PurePosixPath(model).name or "model"},
+        "model": {"name": model, "chat_template_kwargs": arguments},
+        "generator": {
+            key: each for key, each in values.get("generator", {}).items() if key == "cache_tokens"
+        },
+        "env": env | {"kind": "chat"},
+    }
 
 
 def has_data(values: dict[str, Any]) -> bool:
@@ -101,16 +126,18 @@ def needs_trust(recipe: Recipe, trains: bool = True) -> bool:
     if any(needs_trust(member, trains) for member in recipe.members.values()):
         return True
     runs_code = recipe.plugins(trains) or any(tool.kind != "search" for tool in recipe.env_tools)
-    return bool(runs_code) or recipe.sandbox.kind != "local" or not isinstance(recipe.retriever, IndexConfig)
+    runs_code = bool(runs_code or getattr(recipe.env, "command", None))
+    return runs_code or recipe.sandbox.kind != "local" or not isinstance(recipe.retriever, IndexConfig)
 
 
-def _read_exported(model: str) -> dict[str, Any]:
+def _read_exported(model: str, needs_weights: bool) -> dict[str, Any]:
     """Return the settings that were exported with a model, or {} if it has none.
 
     The folder may be untrusted, so settings that could run code here, or send a key or a question elsewhere,
     are refused.
     """
-    if not (path := fetch_model(model) / AGENT_SETTINGS).is_file():
+    folder = fetch_model(model) if needs_weights else fetch_files(model, AGENT_SETTINGS)
+    if not (path := folder / AGENT_SETTINGS).is_file():
         return {}
     written = read_recipe(str(path))
     values = {key: value for key, value in written.items() if key in (*_EXPORTED_SECTIONS, "generator")}

@@ -1,6 +1,6 @@
 """The interface of an inference engine, with its requests and results."""
 
-from collections.abc import AsyncIterable, Mapping
+from collections.abc import AsyncIterable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -37,6 +37,8 @@ class Request:
     seed: int
     stop: tuple[str, ...] = ()
     only: tuple[int, ...] = ()  # If given, the distribution is renormalized over these tokens.
+    # Is called with each token but the last, as soon as that is sampled, perhaps in another thread.
+    on_token: Callable[[int], object] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if not self.prompt_ids or self.max_tokens < 1:
@@ -68,6 +70,8 @@ class Completion:
             self.finish_reason = "stop"
         elif len(self.ids) == request.max_tokens:
             self.finish_reason = "length"
+        elif request.on_token:
+            request.on_token(token)
 
     def _has_stopped(self, request: Request, tokenizer: "Tokenizer") -> bool:
         # A token is at least a byte, so a stop that has just been completed lies within this tail.

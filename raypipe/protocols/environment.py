@@ -27,6 +27,9 @@ class Environment(Protocol):
     One that holds state also has `session(problem, seed)`. That is an async context manager, which yields the
     environment for all of one problem's episodes and afterwards frees what they held. Its async `close()`
     frees what the open sessions hold, when a job ends in the middle of them.
+
+    One whose own program decides when the model is called has `play(agent, problem, path, seed)` in place of
+    `step`. It returns what `Agent.finish` does.
     """
 
     stop: tuple[str, ...]
@@ -42,6 +45,12 @@ class Environment(Protocol):
 def session_of(env: Environment, problem: Problem, seed: int) -> AbstractAsyncContextManager[Environment]:
     """Return the environment for one problem's episodes, as a context manager."""
     return env.session(problem, seed) if hasattr(env, "session") else nullcontext(env)
+
+
+async def close_env(env: Environment) -> None:
+    """Free whatever an environment still holds."""
+    if hasattr(env, "close"):
+        await env.close()
 
 
 def prompt_node(ids: list[int], info: dict[str, Any], config: EnvConfig) -> Node:

@@ -5,6 +5,7 @@ import hmac
 import json
 import socket
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import uvicorn
@@ -67,8 +68,30 @@ def address_of(listener: socket.socket) -> str:
 
 
 def serve_forever(api: FastAPI, listener: socket.socket) -> None:
+    server_of(api).run([listener])
+
+
+def server_of(api: FastAPI) -> uvicorn.Server:
+    """Return a server that stops at SIGINT or SIGTERM."""
     config = uvicorn.Config(api, log_level="warning", timeout_keep_alive=75, timeout_graceful_shutdown=10)
-    uvicorn.Server(config).run([listener])
+    return uvicorn.Server(config)
+
+
+class BackgroundServer(uvicorn.Server):
+    """Serves on a free loopback port, in the running event loop. It leaves signals and logging alone."""
+
+    def __init__(self, api: FastAPI) -> None:
+        options: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
+        super().__init__(uvicorn.Config(api, timeout_keep_alive=75, timeout_graceful_shutdown=1, **options))
+        listener = listen("127.0.0.1", 0)
+        self.address, self._serving = address_of(listener), asyncio.create_task(self.serve([listener]))
+
+    def capture_signals(self) -> Any:
+        return nullcontext()
+
+    async def close(self) -> None:
+        self.should_exit = True
+        await asyncio.wait([self._serving])
 
 
 def _details(error: RequestValidationError) -> list[dict[str, Any]]:

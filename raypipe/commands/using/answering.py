@@ -12,6 +12,7 @@ from raypipe.config.recipe import Recipe
 from raypipe.launch.trained import checkpoint_probe
 from raypipe.models.tokenizer import Tokenizer
 from raypipe.protocols.engine import Engine
+from raypipe.protocols.environment import close_env
 from raypipe.services.base import Calls, running, tools_of
 from raypipe.store.checkpoints import Checkpoint
 from raypipe.tasks.episodes import response_to
@@ -46,18 +47,11 @@ class Answerer:
 
         The recipe's device must already be resolved from `auto`.
         """
-        # Imported here, so that a server's HTTP front end does not wait for torch.
-        from raypipe.engines.choice import start_engine
-
-        recipe, checkpoint = chosen.recipe, chosen.checkpoint
+        recipe, tokenizer = chosen.recipe, Tokenizer.of(chosen.recipe.model)
         tools = await stack.enter_async_context(running(tools_of(make_task(recipe).services(trains=False))))
-        tokenizer, context = Tokenizer.of(recipe.model), recipe.env.max_context_tokens
-        probe = checkpoint_probe(recipe, checkpoint) if checkpoint else None
-        engine = start_engine(recipe.model, tokenizer, recipe.generator, context, is_fixed=checkpoint is None)
-        stack.callback(engine.close)
-        if checkpoint:
-            await engine.update_weights(checkpoint.step, _buckets(checkpoint), probe)
-        return cls(recipe, tokenizer, engine, tools)
+        answerer = cls(recipe, tokenizer, await start_chosen_engine(chosen, tokenizer, stack), tools)
+        stack.push_async_callback(close_env, answerer._env)
+        return answerer
 
     async def answer(
         self, question: str, temperature: float = 0.0, seed: int = 0, earlier: Sequence[dict[str, str]] = ()
@@ -91,6 +85,20 @@ class Answerer:
             "calls": node.info.get("calls", []) if self._task.takes_conversations else [],
             "ended": node.finish_reason,
         }
+
+
+async def start_chosen_engine(chosen: Chosen, tokenizer: Tokenizer, stack: AsyncExitStack) -> Engine:
+    """Start an engine with the chosen weights, which `stack` will close."""
+    # Imported here, so that a server's HTTP front end does not wait for torch.
+    from raypipe.engines.choice import start_engine
+
+    recipe, checkpoint, context = chosen.recipe, chosen.checkpoint, chosen.recipe.env.max_context_tokens
+    probe = checkpoint_probe(recipe, checkpoint) if checkpoint else None
+    engine = start_engine(recipe.model, tokenizer, recipe.generator, context, is_fixed=checkpoint is None)
+    stack.callback(engine.close)
+    if checkpoint:
+        await engine.update_weights(checkpoint.step, _buckets(checkpoint), probe)
+    return engine
 
 
 async def _buckets(checkpoint: Checkpoint) -> AsyncIterator[dict[str, Any]]:

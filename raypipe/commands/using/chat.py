@@ -4,7 +4,7 @@ import json
 import secrets
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, Literal
+from typing import Literal
 
 from fastapi import FastAPI, Response
 from pydantic import BaseModel, Field
@@ -12,9 +12,9 @@ from pydantic import BaseModel, Field
 from raypipe.commands.using.answering import Answer
 from raypipe.commands.using.questions import MAX_CHARACTERS, check_question
 from raypipe.data.records import whole_characters
+from raypipe.tasks.endpoint.api import error_response, openai_api
 from raypipe.util.errors import InputError, Outage, RunError
-from raypipe.util.http_server import json_response, new_api
-from raypipe.util.secrets import redact
+from raypipe.util.http_server import json_response
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
@@ -44,16 +44,7 @@ def chat_api(
 
     `answer` takes a question, a temperature and a seed, and with `takes_conversations` the earlier messages.
     """
-    api, started = new_api("raypipe agent", key, _error_response), int(time.time())
-
-    @api.get("/health")
-    async def health() -> Response:
-        return json_response({"status": "healthy"})
-
-    @api.get("/v1/models")
-    async def models() -> Response:
-        model = {"id": name, "object": "model", "created": started, "owned_by": "raypipe"}
-        return json_response({"object": "list", "data": [model]})
+    api = openai_api("raypipe agent", name, key)
 
     @api.post("/v1/chat/completions")
     async def complete(chat: _Chat) -> Response:
@@ -64,9 +55,9 @@ def chat_api(
             # Treat a tiny temperature as greedy: it could overflow the logits, and picks the same token.
             given = await answer(question, temperature if temperature > 1e-4 else 0.0, seed, *more)
         except InputError as error:
-            return _error_response(400, str(error))
+            return error_response(400, str(error))
         except (Outage, RunError) as error:
-            return _error_response(503, str(error))
+            return error_response(503, str(error))
         return _reply(given, name, bool(chat.stream))
 
     return api
@@ -120,12 +111,3 @@ def _reply(given: Answer, name: str, is_streamed: bool) -> Response:
         )
     chunk = reply | {"object": "chat.completion.chunk", "choices": [choice | {"delta": message}]}
     return Response(f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n", media_type="text/event-stream")
-
-
-def _error_response(status: int, cause: Any) -> Response:
-    """Return an error in OpenAI's format. `cause` is a message, or a list of validation errors."""
-    if not isinstance(cause, str):
-        status = 400  # OpenAI's status for an invalid request, where FastAPI's is 422.
-        cause = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in cause)
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    return json_response({"error": {"message": redact(cause), "type": kind}}, status)

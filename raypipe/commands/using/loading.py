@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from raypipe.config.loading import make_recipe, merge, split_task
 from raypipe.config.mix import require_one_task
 from raypipe.config.recipe import Recipe
-from raypipe.launch.agent_settings import agent_values, has_data
+from raypipe.launch.agent_settings import agent_values, has_data, model_values
 from raypipe.launch.inputs import check_models
 from raypipe.launch.layout import lay_out, this_machine
 from raypipe.launch.portable import portable
@@ -60,3 +60,12 @@ def choose_agent(
     require_one_task(settled.members)
     check_models(settled, is_local, trains=False)
     return Chosen(portable(settled, RunDirectory(".")), checkpoint)
+
+
+def choose_model(model: str, overrides: Sequence[str]) -> Chosen:
+    """Return the model that `model` names, with no tools and no task, to run on this machine."""
+    run, checkpoint = find_weights(model)
+    values = merge(model_values(model, run), _ONE_WORKER | {"model": {"device": "auto"}})
+    settled = make_recipe(values | {"data": {"train": ["asked"]}}, overrides, "The model's settings")
+    check_models(settled, is_local=True, trains=False)
+    return Chosen(portable(settled, RunDirectory(".")), checkpoint).on_this_machine()

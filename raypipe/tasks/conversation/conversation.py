@@ -30,29 +30,37 @@ class Conversation:
     def __init__(self, config: EnvConfig, tokenizer: Tokenizer, tools: Sequence[dict[str, Any]] = ()) -> None:
         self.config, self.tokenizer, self.tools = config, tokenizer, list(tools)
         self._thinks = getattr(config, "think", True)
-        self._parser = TurnParser(tokenizer, self.tools)
-        self.syntax = self._parser.syntax
+        self.parser = TurnParser(tokenizer, self.tools)
+        self.syntax = self.parser.syntax
         # A base model's own end-of-text token is not the one with which the template ends a turn.
         special = {id_ for id_, token in tokenizer.pretrained.added_tokens_decoder.items() if token.special}
         samples = [_ANSWER, _calling("probe")] if self.tools and self.syntax.calls else [_ANSWER]
         self._ends = set(tokenizer.eos_ids)
         for sample in samples if tokenizer.pretrained.chat_template else ():
-            self._ends.update(
-                [id_ for id_ in self._encode([_QUESTION, sample], False) if id_ in special][-1:]
-            )
+            self._ends.update([id_ for id_ in self.encode([_QUESTION, sample], False) if id_ in special][-1:])
         self.stop = tuple(tokenizer.decode([id_]) for id_ in sorted(self._ends - tokenizer.eos_ids))
 
     def root(self, messages: Sequence[Message], info: dict[str, Any]) -> Node:
         """Return the node of a prompt. Raise UnfitProblem if no action could follow it."""
-        return prompt_node(self._encode(list(messages)), info | {"messages": list(messages)}, self.config)
+        return prompt_node(self.encode(list(messages)), info | {"messages": list(messages)}, self.config)
 
     def read(self, path: list[Node], action_ids: list[int]) -> Turn:
         """Parse the action that was sampled after `path`."""
+        is_cut = len(action_ids) >= self.config.max_action_tokens
+        return self.parse(tokens_of(path), action_ids, len(path), is_cut)
+
+    def parse(
+        self, prompt: list[int], action_ids: list[int], number: int, is_full: bool, stop: Sequence[str] = ()
+    ) -> Turn:
+        """Parse an action, less the `stop` string that ended it. `is_full` says that it had no more room."""
         has_ended = bool(action_ids) and action_ids[-1] in self._ends
-        is_cut = not has_ended and len(action_ids) >= self.config.max_action_tokens
         decode, length = self.tokenizer.decode, len(action_ids) - has_ended
         text, ending = decode(action_ids[:length]), decode(action_ids[length:])
-        return self._parser.parse(decode(tokens_of(path)), text, ending, len(path), is_cut)
+        if stop and not has_ended:  # It ends in the last token. An earlier one can only be in a thought.
+            last = len(decode(action_ids[:-1]).rstrip("\ufffd"))
+            places = (text.find(each, max(0, last - len(each) + 1)) for each in stop)
+            text = text[: min((place for place in places if place >= 0), default=len(text))]
+        return self.parser.parse(decode(prompt), text, ending, number, is_full and not has_ended)
 
     def end(self, turn: Turn, info: dict[str, Any], limit: str | None = None) -> Outcome:
         """Return the outcome of an episode's last turn."""
@@ -70,9 +78,9 @@ class Conversation:
         """Return the outcome of a turn that `messages` follow, or that ends at the context's limit."""
         shown = [self.cut(message) for message in messages]
         history = messages_of(path)
-        rendered = self._encode([*history, turn.message, *shown])
+        rendered = self.encode([*history, turn.message, *shown])
         context = tokens_of(path) + action_ids
-        if (suffix := self._suffix(self._encode(history), action_ids, rendered)) is not None:
+        if (suffix := self.suffix(self.encode(history), action_ids, rendered)) is not None:
             kept, observation = len(context), suffix
         else:
             kept = shared_length(context, rendered)
@@ -86,20 +94,27 @@ class Conversation:
     def write(self, path: list[Node], message: Message) -> list[int]:
         """Return the action with which the model would write an assistant's message after `path`."""
         history, tokenizer, (opening, closing) = messages_of(path), self.tokenizer, self.syntax.thought
-        prompt = self._encode(history)
+        prompt = self.encode(history)
         is_open = tokenizer.decode(prompt[-32:]).rstrip().endswith(opening)
-        ids = self._after(prompt, self._encode([*history, message], False))
+        ids = self._after(prompt, self.encode([*history, message], False))
         if ids is None and not is_open:  # The message may change earlier ones, as gpt-oss's answer does.
-            ids = self._after(self._encode([_QUESTION]), self._encode([_QUESTION, message], False))
+            ids = self._after(self.encode([_QUESTION]), self.encode([_QUESTION, message], False))
         if ids is None:  # The prompt opens or closes a thought, which a finished turn does not show that way.
             bare = {key: value for key, value in message.items() if key != "reasoning_content"}
-            whole = self._encode([*history, bare], False)
+            whole = self.encode([*history, bare], False)
             ids = self._after(prompt, whole) or whole[shared_length(prompt, whole) :]
             if is_open:
                 ending = END_OF_THOUGHT if closing in END_OF_THOUGHT else closing
                 thought = tokenizer.encode(message.get("reasoning_content", ""))
                 ids = thought + tokenizer.pretrained.encode(ending, add_special_tokens=False) + ids
         return self._until_end(ids) or [*ids, tokenizer.pretrained.eos_token_id]
+
+    def opening_of_call(self, name: str) -> list[int]:
+        """Return the tokens that begin every call of the tool `name`, or of any tool if that is empty."""
+        path = [Node(observation_ids=self.encode([_QUESTION]), info={"messages": [_QUESTION]})]
+        one, other = (_calling(name or "alpha"), _calling(name or "omega", {}))
+        first, second = self.write(path, one), self.write(path, other)
+        return first[: shared_length(first, second)]
 
     def cut(self, message: Message) -> Message:
         """Return a message with no more than `max_observation_tokens` of its content."""
@@ -112,7 +127,7 @@ class Conversation:
         """Raise InputError unless the template shows the tools, and writes calls that can be read back."""
         name = self.tools[0]["function"]["name"]
         fix = "Set model.chat_template to one that does, such as shipped:templates/chatml-tools.jinja."
-        path = [Node(observation_ids=self._encode([_QUESTION]), info={"messages": [_QUESTION]})]
+        path = [Node(observation_ids=self.encode([_QUESTION]), info={"messages": [_QUESTION]})]
         is_listed = name in self.tokenizer.decode(path[0].observation_ids)
         if not is_listed and not self.syntax.calls:
             raise InputError(f"The chat template has no tools: it does not show them to the model. {fix}")
@@ -128,11 +143,12 @@ class Conversation:
                 "Or describe the tools in env.instructions."
             )
 
-    def _encode(self, messages: list[Message], add_generation_prompt: bool = True) -> list[int]:
+    def encode(self, messages: list[Message], add_generation_prompt: bool = True) -> list[int]:
+        """Return the tokens of some messages, with the tools, as the template writes them."""
         adapted = self.syntax.adapt(messages)
         return self.tokenizer.encode_prompt(adapted, self._thinks, self.tools, add_generation_prompt)
 
-    def _suffix(self, prompt: list[int], action_ids: list[int], rendered: list[int]) -> list[int] | None:
+    def suffix(self, prompt: list[int], action_ids: list[int], rendered: list[int]) -> list[int] | None:
         """Return what the template adds after an action, or None if it changes more than white space."""
         added = self._after(prompt, rendered) or []
         if not (written := self._until_end(added)):
@@ -170,9 +186,6 @@ def messages_of(path: list[Node]) -> list[Message]:
     return [message for node in path for message in node.info["messages"]]
 
 
-def _calling(name: str) -> Message:
-    return {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [tool_call("call00000", name, {"text": "Hello"})],
-    }
+def _calling(name: str, arguments: dict[str, Any] | None = None) -> Message:
+    call = tool_call("call00000", name, {"text": "Hello"} if arguments is None else arguments)
+    return {"role": "assistant", "content": "", "tool_calls": [call]}

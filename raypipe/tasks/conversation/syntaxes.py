@@ -50,7 +50,10 @@ class Syntax:
                         "content": "",
                     }
             if self.takes_json_text and "tool_calls" in message:
-                message = message | {"content": None, "tool_calls": [*map(_as_text, message["tool_calls"])]}
+                message = message | {
+                    "content": None,
+                    "tool_calls": [*map(with_json_arguments, message["tool_calls"])],
+                }
             adapted.append(message)
         return adapted
 
@@ -70,7 +73,8 @@ class Syntax:
         return split
 
 
-def _as_text(call: Message) -> Message:
+def with_json_arguments(call: Message) -> Message:
+    """Return an entry of `tool_calls` with its arguments as JSON text."""
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return call | {"function": call["function"] | {"arguments": arguments}}
 

@@ -42,7 +42,7 @@ def read_transcripts(location: str) -> list[Transcript]:
             raise record.error(f"a transcript needs `messages` (found: {', '.join(record.fields)}).")
         try:
             messages = plain_messages(_decoded(record, "messages"))
-            tools = None if record.first("tools") is None else [*map(_tool, _decoded(record, "tools"))]
+            tools = None if record.first("tools") is None else [*map(plain_tool, _decoded(record, "tools"))]
         except ValueError as error:
             raise record.error(f"{error}.") from None
         if not any(map(_is_trained, messages)) or messages[0]["role"] == "assistant":
@@ -181,5 +181,6 @@ def _call(entry: Any, default_id: str) -> Message:
     return tool_call(str(entry.get("id") or default_id), function["name"], arguments)
 
 
-def _tool(entry: Any) -> dict[str, Any]:
+def plain_tool(entry: Any) -> dict[str, Any]:
+    """Return a tool's schema as chat templates take it. Raise ValueError if it names no function."""
     return {"type": "function", "function": _function(entry, "a tool")}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,6 +79,29 @@ class TurnParser:
             ]
         well_formed = is_readable and not is_cut and bool(calls or content.strip())
         return Turn(message, content.strip(), calls, well_formed)
+
+    def streaming(self, prompt: str) -> Callable[[str], list[tuple[str, str]]]:
+        """Return a function that is fed a turn in pieces, and returns its new content and reasoning by field.
+
+        It falls silent at the first tool call, since what follows depends on whether that can be read.
+        """
+        schema = self._schema if self._calls_field else self._without_calls
+        parser = self._pretrained.get_response_parser(schema, prefix=prompt, tools=self._tools)
+        fields = {"content": "content"} | dict.fromkeys(_REASONING * self._takes_reasoning, _REASONING[0])
+
+        def feed(text: str) -> list[tuple[str, str]]:
+            pieces = []
+            try:
+                for event in parser.feed(text) if fields else ():
+                    if event["field"] not in fields:
+                        fields.clear()
+                    elif event["type"] == "region_chunk":
+                        pieces.append((fields[event["field"]], event["text"]))
+            except (ValueError, KeyError, RecursionError):
+                fields.clear()
+            return pieces
+
+        return feed
 
     def _parse(self, text: str, schema: dict[str, Any], prompt: str) -> Message:
         parsed = self._pretrained.parse_response(text, schema, prefix=prompt, tools=self._tools)

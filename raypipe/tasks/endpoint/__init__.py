@@ -1,0 +1,1 @@
+"""An OpenAI-compatible endpoint over an engine, for training an existing agent and for serving the model."""
