@@ -131,7 +131,7 @@ def _comments(file: str) -> dict[tuple[str, str], str]:
         for node in model.body:
             if isinstance(node, ast.AnnAssign) and node.end_lineno:
                 after, above = lines[node.end_lineno - 1][node.end_col_offset :], lines[node.lineno - 2]
-                text = (after.strip() or above.strip()).decode()
+                text = (after.partition(b"# type:")[0].strip() or above.strip()).decode()
                 found[model.name, ast.unparse(node.target)] = text[2:] if text.startswith("# ") else ""
     return found
 
@@ -149,7 +149,7 @@ def _section(field: FieldInfo, keys: list[Key]) -> str:
         listed = inner if section.values == "section" else keys
         rows = [[f"`{key.name}`", key.values, key.default, key.meaning] for key in listed]
         parts.append(_table(["Key", "Values", "Default", "Meaning"], rows))
-    return re.sub(r"docs/((\w+)\.md(#[\w-]+)?)", r"[\2](\1)", "\n\n".join(parts)) + "\n"
+    return re.sub(r"docs/(([\w-]+)\.md(#[\w-]+)?)", r"[\2](\1)", "\n\n".join(parts)) + "\n"
 
 
 def _tagged(keys: list[Key], tag: str, default: str) -> list[str]:

@@ -11,7 +11,7 @@ from raypipe.problem import Problem
 from raypipe.protocols.engine import Completion, Engine, Request
 from raypipe.protocols.environment import Environment, session_of
 from raypipe.tree import Node, shared_length, tokens_of
-from raypipe.util.errors import EngineFailure, RunError
+from raypipe.util.errors import EngineFailure, Outage, RunError
 from raypipe.util.seeds import derive_seed
 
 
@@ -52,6 +52,8 @@ class Agent:
 
     async def finish(self, problem: Problem, path: list[Node], seed: int) -> list[Node]:
         """Continue from the end of `path` until the episode is over, and return the new nodes."""
+        if hasattr(self.env, "play"):
+            return await self.env.play(self, problem, path, seed)
         nodes = list(path)
         while True:
             turn_seed = derive_seed(seed, len(nodes))
@@ -59,10 +61,8 @@ class Agent:
                 tokens_of(nodes), self.env.max_action_tokens, self.temperature, turn_seed, self.env.stop
             )
             started_at = time.time()
-            completion = await self._generate(request)
+            completion = await self.sample(request)
             generated_at = time.time()
-            if self.log:
-                self.log.add(request, completion)
             outcome = await self.env.step(problem, nodes, completion.ids)
             node = Node(
                 action_ids=completion.ids,
@@ -85,10 +85,14 @@ class Agent:
         assert self.reward_of, "This agent is not being trained."
         return await self.reward_of(path)
 
-    async def _generate(self, request: Request) -> Completion:
+    async def sample(self, request: Request) -> Completion:
+        """Sample one action, and count it in the log."""
         try:
-            return await self.engine.generate(request)
-        except RunError:
+            completion = await self.engine.generate(request)
+        except (RunError, Outage):
             raise
         except Exception as error:
             raise EngineFailure(f"{type(error).__name__}: {error}") from error
+        if self.log:
+            self.log.add(request, completion)
+        return completion

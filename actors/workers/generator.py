@@ -28,6 +28,7 @@ from raypipe.flow.timing import Timing
 from raypipe.launch.layout import Layout
 from raypipe.models.tokenizer import Tokenizer
 from raypipe.problem import Problem
+from raypipe.protocols.environment import close_env
 from raypipe.protocols.reward import EarlyScores
 from raypipe.services.base import tools_of
 from raypipe.tasks.families import make_task
@@ -131,8 +132,7 @@ class Generator:
         self._activity("closed")
         self._cancel_tasks()
         self._engine.close()
-        if hasattr(self._env, "close"):
-            await self._env.close()
+        await close_env(self._env)
 
     async def demonstrate(self, scripts: list[Any], problems: list[Problem]) -> list[list[Node]]:
         """Return the warm start's episodes, made from the scripts or derived from the problems."""

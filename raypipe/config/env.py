@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self, Union
 
-from pydantic import Field, PositiveInt, TypeAdapter, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, TypeAdapter, model_validator
 
-from raypipe.config.plugin import PluginConfig
+from raypipe.config.plugin import Command, PluginConfig, PluginFile
 from raypipe.config.section import Section
 from raypipe.config.tools import ToolConfig
 
@@ -93,10 +93,33 @@ class StatefulEnvConfig(PluginConfig, EnvConfig):
     think: bool = True  # whether a reasoning model's chat template may start a thought
 
 
+class AgentEnvConfig(PluginFile, EnvConfig):
+    task = "raypipe.tasks.agent.task:AgentTask"
+    uses = ("llm_judge", "data.world")
+
+    # your own program plays, and calls the model through an endpoint; see docs/your-agent.md
+    kind: Literal["agent"] = "agent"  # type: ignore[assignment]
+    # a Python file or package with `run(problem, base_url, api_key)`
+    file: str | None = Field(None, min_length=1)  # type: ignore[assignment]
+    command: Command = []  # in place of `file`, a program and its arguments
+    replay: bool = False  # whether a fork may run the agent again, and so repeat its tool calls
+    concurrency: PositiveInt = 32  # the episodes that each generator runs at once, each in its own process
+    timeout_s: PositiveFloat = 300  # the longest that an episode may take, apart from waiting for the model
+    max_calls: PositiveInt = 100  # the most calls of the model in an episode
+    think: bool = True  # whether a reasoning model's chat template may start a thought
+
+    @model_validator(mode="after")
+    def _names_one_agent(self) -> Self:
+        if bool(self.file) == bool(self.command):
+            raise ValueError("an agent needs either `file` or `command`")
+        return self
+
+
 ENV_KINDS: dict[str, type[EnvConfig]] = {
     "search": SearchEnvConfig,
     "code": CodeEnvConfig,
     "stateful": StatefulEnvConfig,
     "plugin": PluginEnvConfig,
     "chat": ChatEnvConfig,
+    "agent": AgentEnvConfig,
 }

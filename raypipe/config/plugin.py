@@ -2,9 +2,9 @@
 
 import re
 from contextlib import suppress
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, PrivateAttr, field_validator
+from pydantic import AfterValidator, Field, PrivateAttr, field_validator
 
 from raypipe.config.section import Numeral, Section
 
@@ -38,6 +38,17 @@ def is_secret(name: str, value: Any) -> bool:
     """Return whether an option is a secret. A name such as `answer_key` leaves that to its value."""
     is_a_key = name.lower().endswith("_key") and isinstance(value, str) and _LIKE_A_KEY.fullmatch(value)
     return bool(is_a_key or _SECRET_NAME.search(name))
+
+
+def _without_secrets(command: list[str]) -> list[str]:
+    for part in command:
+        name, equals, value = part.partition("=")
+        if (equals or name.startswith("--")) and is_secret(name.strip("-").replace("-", "_"), value):
+            raise ValueError(f"{name} in `command` would be stored and logged. Pass it in a variable instead")
+    return command
+
+
+Command = Annotated[list[str], AfterValidator(_without_secrets)]  # a program and its arguments
 
 
 def plain_options(value: Any) -> Any:

@@ -173,7 +173,7 @@ class Recipe(Section):
         for name, member in self.members.items():
             own = {key: each for key, each in member.plugins(trains).items() if key not in LEARNER_PLUGINS}
             found |= {f"env.tasks.{name}.{key}": each for key, each in own.items()}
-        return {key: each for key, each in found.items() if isinstance(each, PluginFile)}
+        return {key: each for key, each in found.items() if isinstance(each, PluginFile) and each.file}
 
     @property
     def is_judged(self) -> bool:
@@ -266,6 +266,16 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
+    def _forks_are_allowed(self) -> Self:
+        rounds = getattr(self.expansion, "rounds", isinstance(self.expansion, OutcomeConfig))
+        if rounds and not getattr(self.env, "replay", True):
+            raise ValueError(
+                f"expansion.kind={self.expansion.kind} forks the agent, which runs its tools again. If that "
+                "is safe, set env.replay=true, and otherwise expansion.kind=chains"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _spread_sandbox_has_a_size(self) -> Self:
         runs_programs = "sandbox" in self.env.uses or any(tool.kind == "python" for tool in self.env_tools)
         if self.tools.spread and runs_programs and self.sandbox.cpus and not self.sandbox.concurrency:
@@ -345,7 +355,7 @@ def as_stored(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def family_defaults(values: dict[str, Any]) -> dict[str, Any]:
-    """Return the defaults that `env.kind` implies: its reward, and seeds if there are no files."""
+    """Return the defaults that `env.kind` implies: a reward, seeds if no files, and an agent's chains."""
     env, data = values.get("env"), values.get("data", {})
     if isinstance(env, dict) and env.get("kind") == "mix":
         return {"data": {}}  # Its tasks have their own.
@@ -357,6 +367,8 @@ def family_defaults(values: dict[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {} if has_metric else {"reward": {"kind": family.rewards[0]}}
     if "data.seeds" in family.uses and isinstance(data, dict) and not data.get("train"):
         defaults["data"] = {"seeds": {}}
+    if "replay" in family.model_fields and not (env.get("replay") or values.get("expansion")):  # type: ignore[union-attr]
+        defaults["expansion"] = {"kind": "chains"}
     return defaults
 
 

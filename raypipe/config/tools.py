@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
-from raypipe.config.plugin import PluginFile, is_secret
+from raypipe.config.plugin import Command, PluginFile
 from raypipe.config.section import Section, Url, refuse_key
 
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
@@ -30,7 +30,7 @@ class FunctionsConfig(PluginFile, _Entry):
 
 class McpConfig(_Entry):
     kind: Literal["mcp"] = "mcp"  # the tools of an MCP server; see docs/tools.md#mcp-servers
-    command: list[str] = []  # the program and its arguments, for a server on standard input and output
+    command: Command = []  # the program and its arguments, for a server on standard input and output
     variables: Names = []  # the names of the environment variables that `command` is given
     url: Url | None = None  # the address of a server that speaks streamable HTTP
     key_variable: str | None = None  # the variable that holds the key for `url`; if null, none is sent
@@ -50,10 +50,6 @@ class McpConfig(_Entry):
             raise ValueError("`variables` goes with `command`, and `key_variable` with `url`")
         if not all(name.isidentifier() and name.isupper() for name in self.variables):
             raise ValueError("`variables` lists upper-case names, and their values stay in the environment")
-        for part in self.command:
-            name, equals, value = part.partition("=")
-            if (equals or name.startswith("--")) and is_secret(name.strip("-").replace("-", "_"), value):
-                raise ValueError(f"{name} in `command` would be stored and logged. List it in `variables`")
         return self
 
 

@@ -28,7 +28,7 @@ from raypipe.store.stored import stored_recipe
 from raypipe.tasks.base import Task
 from raypipe.tasks.families import make_task
 from raypipe.tasks.user_code.advantage import check_advantage
-from raypipe.tasks.user_code.loading import load_plugin, plugin_identity
+from raypipe.tasks.user_code.loading import code_of, load_plugin, plugin_identity
 from raypipe.util.decoding import warn_once
 from raypipe.util.errors import InputError
 from raypipe.util.storage import open_bytes
@@ -55,7 +55,8 @@ class Inputs:
     def create_directory(self) -> None:
         """Write the recipe, the tokenizer and the task's own files to the run directory."""
         self.directory.write_config(self.recipe)
-        self.directory.write_tokenizer(self.recipe.model)
+        if not self.recipe.model.endpoint:
+            self.directory.write_tokenizer(self.recipe.model)
         self.task.write_files(self.directory.folder)
 
     def identities(self, earlier: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -67,6 +68,7 @@ class Inputs:
         found = {split: of_problems(problems) for split, problems in splits.items() if problems}
         # Only the user's code can read other columns, and the learner is given none.
         reads_columns = self.recipe.has_own_reward or self.recipe.plugins().keys() - LEARNER_PLUGINS
+        reads_columns = reads_columns or hasattr(self.recipe.env, "command")
         if reads_columns and (not earlier or any(name.endswith("_columns") for name in earlier)):
             found |= {
                 f"{split}_columns": of_columns(problems) for split, problems in splits.items() if problems
@@ -185,6 +187,8 @@ def load_plugins(recipe: Recipe, trains: bool = True) -> None:
         # The service of the tools checks a file of functions.
         if isinstance(plugin, PluginConfig) and section not in LEARNER_PLUGINS:
             load_plugin(plugin, section)
+        elif section == "env":  # An agent runs only in its own processes.
+            code_of(plugin)
 
 
 def check_learner_plugins(recipe: Recipe) -> None:
@@ -197,17 +201,22 @@ def check_learner_plugins(recipe: Recipe) -> None:
         PluginLoss(recipe.loss).check()
 
 
-def check_models(recipe: Recipe, is_local: bool, trains: bool) -> None:
+def check_models(recipe: Recipe, is_local: bool, trains: bool, takes_endpoint: bool = False) -> None:
     """Check that the plug-ins, the services, the model and its engine could all start."""
+    if recipe.model.endpoint and not takes_endpoint:
+        raise InputError("Only `raypipe eval` takes model.endpoint. Set it to null.")
     warn_of_masked_prompt(recipe)
     for name, member in recipe.members.items():  # First, so that an error names the member.
         with naming(name):
-            check_models(member, is_local, trains)
+            check_models(member, is_local, trains, takes_endpoint)
     load_plugins(recipe, trains)
     template_of(recipe.model)  # Afterwards the recipe carries its text.
     for service in make_task(recipe).services(trains).values():
         service.check()
-    check_model(recipe.model.name, recipe.env.max_context_tokens, recipe.generator.tensor_parallel)
+    if recipe.model.endpoint:
+        Tokenizer.of(recipe.model)
+    else:
+        check_model(recipe.model.name, recipe.env.max_context_tokens, recipe.generator.tensor_parallel)
     # A cluster is not known yet, so assume the kind that refuses least. The job checks the real one.
     resources = this_machine() | ({} if is_local else {ROLE_NODES: 1})
     check_installed(lay_out(recipe, resources, not is_local, trains))

@@ -12,6 +12,7 @@ from raypipe.config.mix import require_one_task
 from raypipe.models.tokenizer import Tokenizer
 from raypipe.problem import Problem
 from raypipe.protocols.engine import Completion, Request
+from raypipe.protocols.environment import close_env
 from raypipe.protocols.reward import EarlyScores, score_paths
 from raypipe.services.base import running, tools_of
 from raypipe.tasks.families import make_task
@@ -53,8 +54,11 @@ def rehearse(recipe: str, problem: Problem, policy: Policy, overrides: Sequence[
         async with running(tools) as calls:
             env, temperature = task.make_env(tokenizer, calls), loaded.generator.temperature
             agent = Agent(engine, env, temperature, reward_of=early.reward_of)
-            async with agent.on(problem, loaded.run.seed) as agent:
-                trees = await task.make_expansion().grow(agent, problem, loaded.run.seed)
+            try:
+                async with agent.on(problem, loaded.run.seed) as agent:
+                    trees = await task.make_expansion().grow(agent, problem, loaded.run.seed)
+            finally:
+                await close_env(env)
         group = Group(0, problem.dataset, problem.id, 0, trees)
         early.store(group)
         await score_paths(reward, problem, group.unscored_paths())

@@ -1,9 +1,11 @@
 """How a task family reads its files of problems."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from raypipe.data.files import problem_from
 from raypipe.data.records import Record, read_records, scan_records
 from raypipe.data.splits import dataset_names
 from raypipe.problem import Problem
@@ -50,3 +52,17 @@ class Reader(ABC):
         """Return the problems of several files, each as a dataset that is named after its file."""
         named = zip(files, dataset_names(files), strict=True)
         return [problem for file, name in named for problem in self.read(file, name, split)]
+
+
+class RowReader(Reader):
+    """Reads any row. One without a question gets its own JSON as that, so that rows can be told apart."""
+
+    kind = "rows"
+
+    def problem(self, record: Record, dataset: str, row: int) -> Problem:
+        try:
+            return problem_from(record, dataset, row, needs_answers=False)
+        except InputError:
+            columns = record.columns()
+            question = json.dumps(columns, default=str)
+            return Problem(dataset, record.optional_text("id", str(row)), question, (), row=columns)

@@ -99,6 +99,10 @@ class AnswerTask(Task):
 
     async def predict(self, agent: Agent, problem: Problem) -> Prediction:
         (path,) = await self.solve(agent, problem, seed=0)
+        return await self.prediction_of(problem, path)
+
+    async def prediction_of(self, problem: Problem, path: list[Node]) -> Prediction:
+        """Return an episode's answer with its scores."""
         answer = self.answer_of(path[-1])
         scores = match(answer, problem.answers, self.recipe.matching) if problem.answers else {}
         if self.recipe.is_maths:
@@ -109,7 +113,7 @@ class AnswerTask(Task):
             well_formed=float(is_well_formed(path)),
             searches=[str(node.info["query"]) for node in path if "query" in node.info],
             **scores,
-            **self.cost(path),
+            **{metric.name: self.cost(path)[metric.name] for metric in COSTS},
         )
 
     def failed(self, problem: Problem, reason: str) -> Prediction:

@@ -9,7 +9,7 @@ from raypipe.agent import Agent
 from raypipe.data.mixing import out_of_mix
 from raypipe.expansion.base import Expansion
 from raypipe.problem import Problem
-from raypipe.protocols.environment import Environment, session_of
+from raypipe.protocols.environment import Environment, close_env, session_of
 from raypipe.protocols.reward import Reward, Score
 from raypipe.tree import Node, Tree
 from raypipe.util.concurrency import together
@@ -28,7 +28,7 @@ class MixEnv:
         return session_of(self.members[name], own, seed)
 
     async def close(self) -> None:
-        await together(env.close() for env in self.members.values() if hasattr(env, "close"))
+        await together(map(close_env, self.members.values()))
 
 
 @dataclass(frozen=True)

@@ -4,25 +4,8 @@ import json
 import re
 
 from raypipe.config.data import MAX_SEEDS, SeedsConfig
-from raypipe.data.files import problem_from
-from raypipe.data.records import Record
 from raypipe.problem import Problem
-from raypipe.tasks.reader import Reader
 from raypipe.util.errors import InputError
-
-
-class RowReader(Reader):
-    """Reads any row. One without a question gets its own JSON as that, so that rows can be told apart."""
-
-    kind = "rows"
-
-    def problem(self, record: Record, dataset: str, row: int) -> Problem:
-        try:
-            return problem_from(record, dataset, row, needs_answers=False)
-        except InputError:
-            columns = record.columns()
-            question = json.dumps(columns, default=str)
-            return Problem(dataset, record.optional_text("id", str(row)), question, (), row=columns)
 
 
 class _SeedProblem(Problem):

@@ -20,10 +20,11 @@ from raypipe.services.base import Calls
 from raypipe.tasks.base import Task
 from raypipe.tasks.conversation.conversation import Conversation, instructed
 from raypipe.tasks.conversation.transcripts import Transcript
+from raypipe.tasks.reader import RowReader
 from raypipe.tasks.stateful.branching import TreesOrChains, chains_warning, probe, wants_branches
 from raypipe.tasks.stateful.env import StatefulEnv
 from raypipe.tasks.stateful.instance import instance_maker
-from raypipe.tasks.stateful.problems import RowReader, asked_problem, seed_of, seed_splits
+from raypipe.tasks.stateful.problems import asked_problem, seed_of, seed_splits
 from raypipe.tasks.user_code.calls import plugin_deadline
 from raypipe.tree import Node
 from raypipe.util.errors import InputError
