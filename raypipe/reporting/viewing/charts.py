@@ -79,13 +79,14 @@ def seconds_by_role(line: Mapping[str, float]) -> dict[str, dict[str, float]]:
     step, learn, wait = (line[f"time/{name}_s"] for name in ("step", "learn", "wait"))
     idle = min(step, line["time/held_back_s"])
     blocked = min(step - idle, line.get("time/blocked_s", 0))
+    waiting = {"waiting for weights": blocked} if "time/blocked_s" in line else {}
     return {
         "learner": {
             "training": learn,
             "waiting for groups": wait,
             "publishing and checkpoints": step - learn - wait,
         },
-        "generators": {"sampling": step - idle - blocked, "held back": idle, "waiting for weights": blocked},
+        "generators": {"sampling": step - idle - blocked, "held back": idle, **waiting},
     }
 
 

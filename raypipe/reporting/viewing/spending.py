@@ -123,6 +123,8 @@ def _bottleneck_in_words(steps: Sequence[Line], parts: dict[str, float]) -> list
         f"The bottleneck is {stage}.",
         _REASONS[stage].format(learn=learn, publish=publish, waited=waited),
     ]
+    if stage == "generation" and total["time/evaluating_s"] and "time/blocked_s" not in total:
+        lines.append("This run did not record how long evaluations delayed sampling, so that counts too.")
     if (longest := max(parts, key=lambda name: parts[name])) not in learner:
         share = parts[longest] / sum(parts.values())
         lines.append(f"The largest part of the run, {share:.0%}, lies outside the steps: {longest}.")
