@@ -15,6 +15,7 @@ from jobs.command import (
     print_result,
 )
 from raypipe.util.errors import InputError
+from raypipe.util.secrets import redact
 
 app = new_app()
 
@@ -35,7 +36,10 @@ def evaluate(
     out: Annotated[str | None, typer.Option(help="The folder to write. By default, one in evals/.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Put questions to an agent, and report its figures. The same command goes on after a stop."""
+    """Put questions to an agent, and report its figures. The same command goes on after a stop.
+
+    With model.endpoint.url=URL and model.endpoint.model=NAME, that model answers in MODEL's place.
+    """
     with exit_status():
         files, overrides = files_and_overrides(more or [])
         if files and not data:
@@ -49,9 +53,13 @@ def evaluate(
         result = run_evaluation(
             EvalRequest(model, [*(data or []), *files], corpus, recipe, limit, out, overrides)
         )
-        print_result(
-            result, f"{report_in_words(result, all_metrics())}\nPredictions: {result['predictions']}", as_json
-        )
+        lines = [report_in_words(result, all_metrics())]
+        if "endpoint" in result:
+            lines.append(
+                f"{result['endpoint']} answered. Its tokens are counted by the tokenizer of {redact(model)}, "
+                "without hidden reasoning or text that was cut off. They are not what is billed."
+            )
+        print_result(result, "\n".join([*lines, f"Predictions: {result['predictions']}"]), as_json)
 
 
 if __name__ == "__main__":

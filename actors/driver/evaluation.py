@@ -1,9 +1,12 @@
 """A whole evaluation of one set of weights, on the same generators and tools that training uses."""
 
+import asyncio
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from actors.driver.run import supervise
 from actors.runtime.cluster import is_local, prepare_environment
+from raypipe.engines.endpoint_engine import try_endpoint
 from raypipe.evaluation.metrics import require_verdicts
 from raypipe.evaluation.progress import Progress
 from raypipe.evaluation.report import make_report
@@ -34,16 +37,22 @@ def run_evaluation(request: EvalRequest, in_process: bool = False) -> dict[str, 
     inputs, summary = loaded.inputs, loaded.earlier.summary if loaded.earlier else {}
     questions, step = len(inputs.held_out["test"]), loaded.checkpoint.step if loaded.checkpoint else 0
     progress = Progress(inputs.directory.folder / "parts", questions)
+    endpoint = inputs.recipe.model.endpoint
     has_work = progress.unanswered() or (inputs.recipe.llm_judge and progress.unjudged())
     if has_work or summary.get("status") != "finished":
+        model = endpoint.model if endpoint else redact(request.model)
+        about: dict[str, Any] = {"model": model, "steps": step, "evaluation": loaded.identity}
+        if endpoint and progress.unanswered():
+            about["endpoint_warnings"] = warnings = asyncio.run(try_endpoint(endpoint))
+            inputs = replace(inputs, warnings=[*inputs.warnings, *warnings])
         tracker = Tracker(inputs.recipe.tracking)
         inputs.create_directory()
-        about = {"model": redact(request.model), "steps": step, "evaluation": loaded.identity}
         record = RunRecord(inputs, tracker, "eval", about, loaded.earlier)
         supervise(_Evaluation(loaded, step, progress, record).run, inputs, record, questions, in_process)
         summary = record.summary
     predictions = redact((inputs.directory.folder / predictions_file("test", step)).location)
-    return summary["report"] | {"step": step, "dir": summary["dir"], "predictions": predictions}
+    result = summary["report"] | {"step": step, "dir": summary["dir"], "predictions": predictions}
+    return result | ({"endpoint": endpoint.model} if endpoint else {})
 
 
 class _Evaluation:

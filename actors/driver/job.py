@@ -91,7 +91,10 @@ class Job(ABC):
     async def _run(self, work: Callable[[], Awaitable[Any]], interruption: Interruption) -> bool:
         recipe = self._recipe
         self.host = self.start("host", Host, max_concurrency=4, max_restarts=-1)
-        self.display.note(f"{self.name}: the {recipe.generator.engine} engine, on {recipe.model.device}")
+        if endpoint := recipe.model.endpoint:
+            self.display.note(f"{self.name}: {endpoint.model}, behind an endpoint")
+        else:
+            self.display.note(f"{self.name}: the {recipe.generator.engine} engine, on {recipe.model.device}")
         if division := " ".join(f"{key}={value}" for key, value in self.layout.division.items()):
             self.display.note(f"The GPUs are divided as {division}")
         self.display.status(

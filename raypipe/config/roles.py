@@ -19,6 +19,7 @@ from raypipe.config.plugin import plain_options
 from raypipe.config.section import Device, Section, Url, refuse_key
 
 JUDGE_KEY = "RAYPIPE_JUDGE_KEY"
+ENDPOINT_KEY = "RAYPIPE_ENDPOINT_KEY"
 _RENDERING_ARGUMENTS = re.compile(
     "messages|conversation|tools|chat_template|add_generation_prompt|continue_final_message|tokenize|return_.*"
 )
@@ -31,6 +32,26 @@ class LoraConfig(Section):
     alpha: PositiveInt = 32  # the adapter's output is scaled by `alpha / rank`
 
 
+class EndpointConfig(Section):
+    url: Url  # an OpenAI-compatible endpoint, such as `https://HOST/v1`
+    model: str = Field(min_length=1)  # the endpoint's name for the model
+    key_variable: str | None = None  # the variable that holds the key; if null, `RAYPIPE_ENDPOINT_KEY`
+    options: dict[str, Any] = {}  # more fields of each request, such as `reasoning_effort`; null removes one
+    timeout_s: PositiveFloat = 180  # for one request
+
+    @model_validator(mode="before")
+    @classmethod
+    def _holds_no_key(cls, value: Any) -> Any:
+        return refuse_key(value, ENDPOINT_KEY)
+
+    @field_validator("options")
+    @classmethod
+    def _leave_the_chat_alone(cls, options: dict[str, Any]) -> dict[str, Any]:
+        if taken := options.keys() & {"model", "messages", "tools", "tool_choice", "stop", "stream", "n"}:
+            raise ValueError(f"{min(taken)} is decided by raypipe, and cannot be an option")
+        return plain_options(options)
+
+
 class ModelConfig(Section):
     name: str = Field(min_length=1)  # a folder or a hub name, with safetensors weights
     device: Device = "auto"  # `auto` is `cuda` if Ray has a GPU at the start
@@ -39,6 +60,8 @@ class ModelConfig(Section):
     lora: LoraConfig | None = None  # if set, only an adapter is trained, on every linear layer but the output
     chat_template: str | None = None  # a Jinja file that replaces the model's template; see docs/templates.md
     chat_template_kwargs: dict[str, Any] = {}  # the template's arguments, such as `date_string`
+    # for `raypipe eval`: a model that answers in its place; see docs/evaluation.md#a-model-behind-an-endpoint
+    endpoint: EndpointConfig | None = None
     _template: str | None = PrivateAttr(None)  # the file's text, which travels to the workers
 
     @field_validator("chat_template_kwargs")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from raypipe.config.roles import GeneratorConfig, ModelConfig
+from raypipe.engines.endpoint_engine import EndpointEngine
 from raypipe.engines.torch_engine import TorchEngine
 from raypipe.engines.vllm_engine import VllmEngine
 from raypipe.models.loading import load_model, pick_device
@@ -25,6 +26,8 @@ def start_engine(
 
     With `is_fixed`, the engine serves the weights on disk, as version 0. Otherwise it waits for an update.
     """
+    if model.endpoint:
+        return EndpointEngine(model.endpoint, tokenizer)
     if config.engine == "vllm":
         return VllmEngine(model, tokenizer, config, context, is_fixed, staging_index)
 

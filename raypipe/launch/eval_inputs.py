@@ -1,14 +1,17 @@
 """Everything that an evaluation reads, loaded and checked before anything is started."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from raypipe.config.env import ENV_KINDS
-from raypipe.config.loading import make_recipe, merge, split_task
+from raypipe.config.loading import make_recipe, merge, read_recipe, split_task, with_overrides
 from raypipe.config.method import LearnedRewardConfig
 from raypipe.config.mix import naming
 from raypipe.config.plugin import PluginConfig
 from raypipe.config.recipe import Recipe
+from raypipe.config.roles import ModelConfig
 from raypipe.config.section import Section
 from raypipe.data.fingerprints import of_columns, of_problems
 from raypipe.data.mixing import into_mix
@@ -18,7 +21,7 @@ from raypipe.launch.inputs import Inputs, check_models, keep_earlier_rules
 from raypipe.launch.portable import portable
 from raypipe.launch.submitted import check_lasting
 from raypipe.models.chat_template import template_identity
-from raypipe.models.hub import fetch_model
+from raypipe.models.hub import fetch_model, fetch_tokenizer, tokenizer_files
 from raypipe.problem import Problem
 from raypipe.services.judging.judge import judge_identity
 from raypipe.services.reward_model.manifest import check_reward_model
@@ -72,13 +75,14 @@ def load_eval_inputs(request: EvalRequest, is_local: bool) -> EvalInputs:
     """Load and check an evaluation's inputs, without writing anything."""
     run, checkpoint = find_weights(request.model)
     recipe = keep_earlier_rules(_recipe(request, run))
+    checkpoint = None if recipe.model.endpoint else checkpoint
     check_lasting(recipe)
     problems = _problems(recipe, request.limit)
     if fault := _reward_fault(recipe):
         if not run or recipe.reward != run.recipe.reward:  # The user has just named this reward.
             raise InputError(fault)
         recipe = _without_reward(recipe)
-    check_models(recipe, is_local, trains=False)
+    check_models(recipe, is_local, trains=False, takes_endpoint=True)
     identity = _identity(recipe, checkpoint, problems)
     if recipe.eval.reward and _is_in(_folder(recipe, identity), identity):
         recipe = _without_reward(recipe)
@@ -94,7 +98,10 @@ def load_eval_inputs(request: EvalRequest, is_local: bool) -> EvalInputs:
 
 def _recipe(request: EvalRequest, run: StoredRun | None) -> Recipe:
     task, overrides = split_task(request.overrides)
-    values = agent_values(request.model, run, request.recipe, request.corpus, task)
+    endpoint = _endpoint(request.recipe, overrides)
+    values = agent_values(request.model, run, request.recipe, request.corpus, task, not endpoint)
+    if endpoint:
+        values = merge(values, _for_endpoint(endpoint))
     if not has_data(values):
         if not request.data:
             raise InputError("Name the questions with --data, and the passages to search with --corpus.")
@@ -103,6 +110,23 @@ def _recipe(request: EvalRequest, run: StoredRun | None) -> Recipe:
             values = {"env": {"kind": kind}, "reward": {"kind": ENV_KINDS[kind].rewards[0]}} | values
     given = {"data": {"test": list(request.data)} if request.data else {}, "run": {"dir": request.out}}
     return make_recipe(merge(values, given), overrides, "The recipe of this evaluation")
+
+
+def _endpoint(recipe: str | None, overrides: Sequence[str]) -> Any:
+    """Return the values of `model.endpoint`, which are needed before the model's files are fetched."""
+    model = with_overrides(read_recipe(recipe) if recipe else {}, overrides).get("model")
+    return model.get("endpoint") if isinstance(model, dict) else None
+
+
+def _for_endpoint(endpoint: Any) -> dict[str, Any]:
+    """Return the values that put an endpoint in the model's place, and name the evaluation after it."""
+    name = str(endpoint.get("model")) if isinstance(endpoint, dict) else ""
+    return {
+        "run": {"name": re.sub(r"[^\w.-]+", "-", name)},
+        "model": {"endpoint": endpoint, "lora": None, "chat_template": None},
+        # With one generator, `eval.concurrency` and a Retry-After hold for the whole job.
+        "generator": {"workers": 1, "max_workers": None, "tensor_parallel": 1, "engine": "torch"},
+    }
 
 
 def _problems(recipe: Recipe, limit: int | None) -> list[Problem]:
@@ -170,7 +194,7 @@ def _identity(recipe: Recipe, checkpoint: Checkpoint | None, problems: list[Prob
     env_keys = _FIRST_ENV_KEYS + ("" if recipe.env.kind == "plugin" else " think")
     return fingerprints.of_value(
         [
-            fingerprints.of_model(fetch_model(recipe.model.name)),
+            _policy_identity(recipe.model),
             checkpoint and checkpoint.checksums,
             model | template_identity(recipe.model),
             recipe.env.model_dump(exclude=_later_defaults(recipe.env, env_keys)),
@@ -181,6 +205,15 @@ def _identity(recipe: Recipe, checkpoint: Checkpoint | None, problems: list[Prob
             recipe.llm_judge and judge_identity(recipe.llm_judge),
         ]
     )
+
+
+def _policy_identity(model: ModelConfig) -> str:
+    """Return a hash of the model's weights, or else of the endpoint and the tokenizer that counts for it."""
+    if not model.endpoint:
+        return fingerprints.of_model(fetch_model(model.name))
+    tokenizer = fingerprints.of_files(map(str, tokenizer_files(fetch_tokenizer(model.name))))
+    endpoint = model.endpoint
+    return fingerprints.of_value([redact_uris(endpoint.url), endpoint.model, endpoint.options, tokenizer])
 
 
 def _later_defaults(section: Section, first_keys: str) -> set[str]:

@@ -115,11 +115,12 @@ def lay_out(recipe: Recipe, resources: Mapping[str, float], can_grow: bool, trai
         )
 
     min_max = generator.workers, generator.max_workers or generator.workers
-    generator_gpus = share * generator.tensor_parallel
+    generator_gpus = share * _model_gpus(recipe)
+    generator_nodes = None if recipe.model.endpoint else nodes("generator")
     return Layout(
         recipe,
         not can_grow,
-        Role("generator", *min_max, cpus, generator_gpus, nodes("generator"), int(trains)),
+        Role("generator", *min_max, cpus, generator_gpus, generator_nodes, int(trains)),
         Role("learner", learners, learners, cpus, share, nodes("learner")),
         {section: role_of(services[section].name, needs) for section, needs in served.items()},
         division,
@@ -188,6 +189,11 @@ def _division(recipe: Recipe, available: float, has_role_nodes: bool, trains: bo
     return divide_gpus(recipe, min(available, limit) - (own - retriever) - models, retriever, trains)
 
 
+def _model_gpus(recipe: Recipe) -> int:
+    """Return the GPUs that one generator's model spans, if it runs on any."""
+    return 0 if recipe.model.endpoint else recipe.generator.tensor_parallel
+
+
 def _gpu_share(recipe: Recipe, learners: int, served: Mapping[str, Resources], gpus: float) -> float:
     """Return the part of a GPU that each worker gets: 0 on a CPU, and under 1 when there are too few."""
     for section, needs in served.items():
@@ -202,7 +208,7 @@ def _gpu_share(recipe: Recipe, learners: int, served: Mapping[str, Resources], g
             raise InputError(f"{models[-1]}.device is cuda, but no GPU is left for it. Set it to cpu.")
         return 0
     generator = recipe.generator
-    needed = generator.workers * generator.tensor_parallel + learners + len(models)
+    needed = generator.workers * _model_gpus(recipe) + learners + len(models)
     if gpus >= needed:
         return 1
     if gpus == 0 or learners > 1 or generator.tensor_parallel > 1:  # NCCL cannot put two ranks on one GPU.

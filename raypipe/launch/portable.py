@@ -27,10 +27,9 @@ def portable(recipe: Recipe, directory: RunDirectory) -> Recipe:
     if recipe.warm_start and recipe.warm_start.file:
         values["warm_start"]["file"] = on_any_node(recipe.warm_start.file)
     template = recipe.model.chat_template and on_any_node(recipe.model.chat_template)
+    name = _named(recipe.model.name) if recipe.model.endpoint else _fetched(recipe.model.name)
     # A copy, unlike a dump, still carries the template's text.
-    values["model"] = recipe.model.model_copy(
-        update={"name": _fetched(recipe.model.name), "chat_template": template}
-    )
+    values["model"] = recipe.model.model_copy(update={"name": name, "chat_template": template})
     if isinstance(recipe.reward, LearnedRewardConfig):
         values["reward"]["model"] = on_any_node(recipe.reward.model)
     if isinstance(recipe.index, DenseConfig):
@@ -71,4 +70,8 @@ def _on_any_node(section: Section) -> Section:
 def _fetched(model: str) -> str:
     if not any((fetch_model(model) / name).is_file() for name in VOCABULARIES):
         raise InputError(f"The model {model} has no tokenizer files.")
+    return _named(model)
+
+
+def _named(model: str) -> str:
     return on_any_node(model) if expand(model).is_dir() else model

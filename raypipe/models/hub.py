@@ -70,6 +70,11 @@ def fetch_files(name: str, *patterns: str) -> Path:
     return fetch_model(name) if is_adapter(folder) else folder  # An adapter can change its base's config.
 
 
+def fetch_tokenizer(name: str) -> Path:
+    """Return a folder with the model's tokenizer, without downloading a plain model's weights."""
+    return fetch_files(name, *VOCABULARIES, *_TOKENIZER)
+
+
 def may_lack(name: str, file: str) -> bool:
     """Return whether the cached copy of a hub model lacks a file that the hub has, or may have."""
     folder = fetch_files(name, file)

@@ -11,8 +11,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from raypipe.models import thoughts
-from raypipe.models.hub import fetch_model
+from raypipe.models import neutral_template, thoughts
+from raypipe.models.hub import fetch_model, fetch_tokenizer
 from raypipe.util.errors import InputError, first_line
 
 if TYPE_CHECKING:
@@ -36,19 +36,30 @@ class Tokenizer:
     """A model's tokenizer, wrapped so that untrusted text is never encoded as a control token."""
 
     def __init__(
-        self, model_name: str, template: str | None = None, template_kwargs: Mapping[str, Any] | None = None
+        self,
+        model_name: str,
+        template: str | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        new_tokens: Sequence[str] = (),
     ) -> None:
+        """`new_tokens` are control tokens for `template`, the last of which ends a turn.
+
+        The model cannot read them, so its weights are then not fetched.
+        """
         from transformers import AutoTokenizer  # It takes seconds to import.
 
-        folder = fetch_model(model_name)
+        folder = fetch_tokenizer(model_name) if new_tokens else fetch_model(model_name)
         try:
             self.pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot load the tokenizer of {model_name}: {error}") from None
         if not self.pretrained.encode("a", add_special_tokens=False):
             raise InputError(f"The model {model_name} has no tokenizer files.")
+        if new_tokens:
+            self.pretrained.add_tokens(list(new_tokens), special_tokens=True)
+            self.pretrained.eos_token = new_tokens[-1]
         eos_ids = [self.pretrained.eos_token_id]
-        for listed in _listed_end_tokens(folder):
+        for listed in [] if new_tokens else _listed_end_tokens(folder):
             eos_ids += listed if isinstance(listed, list) else [listed]
         self.eos_ids = frozenset(eos_id for eos_id in eos_ids if eos_id is not None)
         self._template_name = f"The chat template of {model_name}"
@@ -70,6 +81,8 @@ class Tokenizer:
         """Return the tokenizer of a recipe's model, with the recipe's chat template and its arguments."""
         from raypipe.models.chat_template import template_of  # The engines must import without pydantic.
 
+        if config.endpoint:
+            return cls(config.name, neutral_template.TEMPLATE, new_tokens=neutral_template.TOKENS)
         return cls(config.name, template_of(config), config.chat_template_kwargs)
 
     def encode(self, text: str) -> list[int]:

@@ -76,6 +76,8 @@ def metric_names(split: str, evaluation: Mapping[str, Any]) -> dict[str, float]:
 
 def method_name(recipe: Recipe) -> str:
     """Return the name of the recipe's method, such as GRPO, Tree-GRPO, BAPO or TGPR."""
+    if recipe.model.endpoint:  # Nothing was trained.
+        return "endpoint"
     expansion = recipe.expansion
     if isinstance(expansion, PluginConfig) or isinstance(recipe.advantage, PluginConfig):
         return "plug-in"

@@ -1,0 +1,151 @@
+"""An engine whose tokens come from an OpenAI-compatible endpoint. It can be evaluated, but not trained."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from raypipe.config.roles import ENDPOINT_KEY, EndpointConfig
+from raypipe.data.records import whole_characters
+from raypipe.engines.endpoint_chats import ChatReader, call_text
+from raypipe.models.tokenizer import Tokenizer
+from raypipe.protocols.engine import Buckets, Completion, Probe, Request
+from raypipe.util.chat_client import ChatClient, RefusedParameter
+from raypipe.util.chat_replies import Transient, text_in
+from raypipe.util.errors import InputError, Outage, RunError
+from raypipe.util.retries import retrying
+from raypipe.util.secrets import mask_keys
+
+_ATTEMPTS = 8
+_MAX_PAUSE_S = 600
+_TRIAL = {"messages": [{"role": "user", "content": "Say OK."}]}
+_TRIAL_ATTEMPTS = 2
+# A request's cap on tokens only bounds the cost of a reply that runs on. It is well above the recipe's limit,
+# since the endpoint counts with another tokenizer.
+_CAP_FACTOR, _CAP_MARGIN = 2, 32
+_OWN_CAPS = {"max_tokens", "max_completion_tokens"}
+
+
+@dataclass(frozen=True)
+class _Reply:
+    text: str
+    calls: str  # as the template writes them
+    is_cut: bool  # by a limit of the endpoint or of the request
+
+
+class _Endpoint:
+    """Asks the endpoint's model, and leaves out any sampling parameter that it refuses."""
+
+    def __init__(self, config: EndpointConfig) -> None:
+        self._config = config
+        self.client = ChatClient(
+            "endpoint",
+            "model.endpoint",
+            config.url,
+            config.key_variable,
+            ENDPOINT_KEY,
+            config.timeout_s,
+            _MAX_PAUSE_S,
+        )
+        self.unsent = {"max_tokens"} if config.options.keys() & _OWN_CAPS else set()
+
+    async def ask(self, fields: dict[str, Any], temperature: float, max_tokens: int, attempts: int) -> _Reply:
+        sampling = {"temperature": temperature, "max_tokens": _CAP_FACTOR * max_tokens + _CAP_MARGIN}
+        return await retrying(attempts, Transient)(self._ask, fields, sampling)
+
+    async def _ask(self, fields: dict[str, Any], sampling: dict[str, float]) -> _Reply:
+        options = self._config.options
+        sent = {name: value for name, value in sampling.items() if name not in {*self.unsent, *options}}
+        body = {"model": self._config.model} | fields | sent | options
+        try:
+            response = await self.client.ask({k: v for k, v in body.items() if v is not None}, list(sent))
+        except RefusedParameter as error:
+            self.unsent.add(error.parameter)
+            return await self._ask(fields, sampling)
+        return _reply_in(response)
+
+
+class EndpointEngine:
+    """An engine that reads each prompt back as a chat, sends it, and encodes the reply.
+
+    The tokenizer must have the neutral template. Stop strings and the limit on tokens are applied here, since
+    an endpoint neither returns the stop string nor counts as this tokenizer does. Log-probabilities are 0.
+    """
+
+    version = 0
+    paused_s = 0.0
+
+    def __init__(self, config: EndpointConfig, tokenizer: Tokenizer) -> None:
+        self._endpoint, self._tokenizer, self._reader = _Endpoint(config), tokenizer, ChatReader(tokenizer)
+        self._closing: asyncio.Task[None] | None = None
+
+    async def generate(self, request: Request) -> Completion:
+        """Return the endpoint's next turn. Raise Outage if it gives none, which is not a wrong answer."""
+        try:
+            completion = await self._complete(request)
+        except InputError as error:  # The agent loop would take it for a broken engine, and restart that.
+            raise RunError(str(error)) from None
+        self._reader.remember(request.prompt_ids, completion.ids)
+        return completion
+
+    async def update_weights(self, version: int, buckets: Buckets, probe: Probe | None = None) -> None:
+        raise RunError("A model behind an endpoint takes no weights.")
+
+    def close(self) -> None:
+        self._closing = asyncio.create_task(self._endpoint.client.close())
+
+    async def _complete(self, request: Request) -> Completion:
+        chat, endpoint = self._reader.read(request.prompt_ids), self._endpoint
+        is_capped = "max_tokens" not in endpoint.unsent
+        reply = await endpoint.ask(chat.request(), request.temperature, request.max_tokens, _ATTEMPTS)
+        if chat.forces_a_call:
+            text, calls = "", reply.calls.removeprefix(chat.opening.lstrip())
+            if calls == reply.calls and not reply.is_cut:
+                raise Outage("the endpoint did not make the tool call that it was told to make")
+        else:
+            text, calls = chat.after_opening(reply.text), reply.calls
+        stops = [text.index(stop) + len(stop) for stop in request.stop if stop in text]
+        if stops and (ids := self._tokenizer.encode(text[: min(stops)])):
+            finish_reason = "stop"
+        else:
+            ids = self._tokenizer.encode(text + calls) + ([] if reply.is_cut else [self._reader.end])
+            finish_reason = "length" if reply.is_cut else "eos"
+        if len(ids) > request.max_tokens:
+            ids, finish_reason = ids[: request.max_tokens], "length"
+        if finish_reason == "length" and len(ids) < request.max_tokens:
+            if not is_capped:
+                raise Outage("the endpoint cut its reply short, before env.max_action_tokens was reached")
+            endpoint.unsent.add("max_tokens")  # The model has spent the cap on hidden reasoning.
+            return await self._complete(request)
+        return Completion(ids, [0.0] * len(ids), [self.version] * len(ids), finish_reason)
+
+
+async def try_endpoint(config: EndpointConfig) -> list[str]:
+    """Send one harmless message, and return any warnings. Raise InputError or RunError if that fails."""
+    endpoint = _Endpoint(config)
+    try:
+        await endpoint.ask(_TRIAL, 0, 1, _TRIAL_ATTEMPTS)
+    except Outage as error:
+        kind = RunError if isinstance(error, Transient) else InputError
+        raise kind(f"On a trial message, {error}. {endpoint.client.what_to_check}") from None
+    finally:
+        await endpoint.client.close()
+    warning = f"The endpoint refuses a temperature, so {config.model} samples at its own default."
+    return [warning] if "temperature" in endpoint.unsent else []
+
+
+def _reply_in(response: httpx.Response) -> _Reply:
+    """Return the message of a chat completion. Raise Outage if it has none, or is a refusal."""
+    try:
+        choice = response.json()["choices"][0]
+        message, finish_reason = choice["message"], choice.get("finish_reason")
+        calls = "".join(call_text(call["function"]) for call in message.get("tool_calls") or [])
+        text, calls = (mask_keys(whole_characters(each)) for each in (text_in(message), calls))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise Transient("the endpoint's reply was not a chat completion") from None
+    if finish_reason == "error":
+        raise Transient("the endpoint's reply ended in an error")
+    if message.get("refusal") or finish_reason in ("content_filter", "refusal"):
+        raise Outage("the endpoint's model or its moderation refused to answer")
+    return _Reply(text, calls, finish_reason in ("length", "model_length"))
