@@ -1,8 +1,10 @@
 """Forks by outcome: an expansion that spends tokens on a problem only until a path succeeds."""
 
+import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from raypipe.agent import Agent
 from raypipe.config.method import OutcomeConfig
@@ -11,6 +13,7 @@ from raypipe.problem import Problem
 from raypipe.tree import Node, Tree
 from raypipe.util.concurrency import together
 
+FORK = "outcome_fork"  # the key of a leaf's `info` that says why its path was sampled
 _MIN_COST = 1 - DEPTHS[-1]  # of a fork, in chains. It bounds a group's size if the last turns are very short.
 _LOPSIDED = 4  # A success is rare if it is that of one path in this many, or more.
 
@@ -22,12 +25,17 @@ class _Path:
     tree: Tree
     ids: list[int]  # of its nodes, from the root
     reward: float
-    start: int  # the id of the first node after its fork
     tokens: int  # that were generated after its fork
+    number: int  # in its group. Notes name a path by it, since a task may renumber the nodes.
 
     @property
     def turns(self) -> int:
         return len(self.ids) - 1
+
+    def note(self, **facts: Any) -> None:
+        """Record on the leaf how the path came about, for the report."""
+        leaf = self.tree.nodes[self.ids[-1]]
+        leaf.info = leaf.info | {FORK: {"number": self.number, **facts}}
 
 
 @dataclass
@@ -38,6 +46,7 @@ class _Grower:
     problem: Problem
     rng: random.Random
     trees: list[Tree] = field(default_factory=list)
+    numbers: Iterator[int] = field(default_factory=itertools.count)
 
     async def sample(self, forks: Sequence[tuple[_Path | None, int]]) -> list[_Path]:
         """Continue each path after that many of its turns. After none, that is a chain in a new tree."""
@@ -53,16 +62,9 @@ class _Grower:
             leaf = tree.attach(ids[-1], chain)
             tree.nodes[leaf].kept = True
             tokens = sum(len(node.action_ids) for node in chain)
-            start = leaf - len(chain) + 1
-            paths.append(_Path(tree, [*ids, *range(start, leaf + 1)], reward, start, tokens))
+            added = range(leaf - len(chain) + 1, leaf + 1)
+            paths.append(_Path(tree, [*ids, *added], reward, tokens, next(self.numbers)))
         return paths
-
-    def note(self, fork: _Path, source: _Path, why: str, depth: float) -> None:
-        """Record a fork's reason for the report. It goes on the root, whose notes no reward is given."""
-        tree = next(number for number, each in enumerate(self.trees) if each is source.tree)
-        reason = {"node": fork.start, "source": f"{tree}.{source.ids[-1]}", "why": why, "depth": depth}
-        root = fork.tree.nodes[0]
-        root.info = root.info | {"forks": [*root.info.get("forks", ()), reason]}
 
     async def _new_tree(self) -> Tree:
         self.trees.append(tree := Tree([await self.agent.env.root(self.problem)]))
@@ -93,6 +95,7 @@ class OutcomeForks:
     async def _find_success(self, grower: _Grower) -> list[_Path]:
         """Sample rounds of forks until some path has succeeded, or the budget is spent."""
         rng, paths, spent = grower.rng, await grower.sample([(None, 0)]), 1.0
+        paths[0].note()
         while True:
             count = min(len(paths), self._config.paths)
             sources = [(rng.choice(paths), self._depths.choose(rng)) for _ in range(count)]
@@ -100,7 +103,8 @@ class OutcomeForks:
             paths += forks
             for (source, depth), fork in zip(sources, forks, strict=True):
                 spent += (cost := max(_MIN_COST, fork.tokens / paths[0].tokens))
-                grower.note(fork, source, "success" if self._is_success(source) else "failure", depth)
+                why = "success" if self._is_success(source) else "failure"
+                fork.note(source=source.number, why=why, depth=depth)
                 if not self._is_success(source):
                     self._depths.record(depth, cost, self._is_success(fork))
             if any(map(self._is_success, paths)) or spent >= self._config.budget:
@@ -118,7 +122,7 @@ class OutcomeForks:
                 return
             forks = await grower.sample([(rare, turns)] * self._config.paths)
             for fork in forks:
-                grower.note(fork, rare, "refinement", turns / rare.turns)
+                fork.note(source=rare.number, why="refinement", depth=turns / rare.turns)
             repeats = sum(map(self._is_success, forks))
             if 0 < repeats < len(forks):
                 return

@@ -57,7 +57,7 @@ def explored(run: StoredRun, groups: Sequence[Group], name: str = "") -> list[di
             "problem_id": group.problem_id,
             "problem": f"{group.problem_id} of {group.dataset}",
             "trees": [
-                _tree(tree, group.id, members.get(member_of(group.dataset), run.recipe), decode, run.task)
+                _tree(group, tree, members.get(member_of(group.dataset), run.recipe), decode, run.task)
                 for tree in group.trees
             ],
         }
@@ -92,9 +92,9 @@ def _decoder(run: StoredRun) -> Decode:
         raise InputError(f"Cannot read the tokenizer of {run.shown}: {error}") from None
 
 
-def _tree(tree: Tree, group: int, recipe: Recipe, decode: Decode, task: Task) -> dict[str, Any]:
+def _tree(group: Group, tree: Tree, recipe: Recipe, decode: Decode, task: Task) -> dict[str, Any]:
     nodes = [_node(node, tree.nodes[0], decode, task) for node in tree.nodes]
-    for number, reason in fork_reasons(tree, recipe.expansion, group).items():
+    for number, reason in fork_reasons(group, tree, recipe.expansion).items():
         nodes[number]["fork"] = reason
     for node, shown in zip(tree.nodes, nodes, strict=True):
         if node.kept:
@@ -108,8 +108,6 @@ def _tree(tree: Tree, group: int, recipe: Recipe, decode: Decode, task: Task) ->
 def _verdict(leaf: Node, recipe: Recipe) -> str | None:
     """Return "right", "wrong" or "abstained", or None if the recipe does not say what is right."""
     parts = leaf.reward_parts or {}
-    if parts.get("idk"):
-        return "abstained"
     if isinstance(recipe.reward, SearchRewardConfig):
         score, needed = parts.get(recipe.reward.metric), 1.0
     elif recipe.reward.kind in ("tests", "learned"):
@@ -118,7 +116,9 @@ def _verdict(leaf: Node, recipe: Recipe) -> str | None:
         score, needed = leaf.reward, recipe.expansion.success
     else:
         return None
-    return None if score is None else "right" if score >= needed else "wrong"
+    if score is None:
+        return None
+    return "right" if score >= needed else "abstained" if parts.get("idk") else "wrong"
 
 
 def _node(node: Node, root: Node, decode: Decode, task: Task) -> dict[str, Any]:

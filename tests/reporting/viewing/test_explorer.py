@@ -137,6 +137,7 @@ def test_a_long_tree_is_whole_on_the_screen_with_its_runs_folded_and_the_chosen_
     assert (page.locator(".node").count(), hidden_boxes(page)) == (last + 1, 0)
 
 
+@pytest.mark.slow
 def test_a_tree_is_zoomed_at_the_pointer_and_dragged_without_choosing_a_node(visit, tree):
     page, name = visit("search"), f"0.0.{len(tree.nodes) - 1}"
     expect_chosen(page, "0.0.20")
@@ -161,6 +162,7 @@ def test_a_tree_is_zoomed_at_the_pointer_and_dragged_without_choosing_a_node(vis
     expect_chosen(page, "0.0.20")
 
 
+@pytest.mark.slow
 def test_the_address_keeps_the_place_through_a_reload_and_going_back(visit):
     page = visit("search", "")
     page.get_by_role("tab", name="Trees").click()
@@ -181,6 +183,7 @@ def test_the_address_keeps_the_place_through_a_reload_and_going_back(visit):
     expect(page.get_by_role("tab", selected=True)).to_have_text("Learning")
 
 
+@pytest.mark.slow
 def test_an_id_finds_its_node_even_in_a_fold_and_an_address_that_is_not_held_says_so(visit):
     page = visit("search", "#tab=Trees&step=9&group=70&node=0.1")
     expect(page.locator(".absent")).to_contain_text(re.compile(r"names 70\.0\.1, .* --step 9"))
@@ -217,6 +220,7 @@ def test_the_filter_for_wrong_answers_greys_the_other_paths_and_no_wrong_one_is_
         expect(box(page, f"2.{tree}.2").locator(".kind").first).to_contain_text(sign)
 
 
+@pytest.mark.slow
 def test_the_list_and_the_tree_work_from_the_keyboard(visit):
     page = visit("search")
     page.get_by_label("malformed").focus()
@@ -231,6 +235,7 @@ def test_the_list_and_the_tree_work_from_the_keyboard(visit):
         expect_chosen(page, name)
 
 
+@pytest.mark.slow
 def test_a_fork_says_why_it_is_there(visit, tree):
     page, parent = visit("search", "#tab=Trees&group=0&node=0.22"), tree.nodes[21].parent
     reason = "Round 1 of 29 drew its place at random from 20 nodes"
@@ -239,13 +244,12 @@ def test_a_fork_says_why_it_is_there(visit, tree):
     expect(page.locator(".facts")).to_contain_text(f"fork to 0.0.21{reason}")
 
 
+@pytest.mark.slow
 def test_a_chat_is_shown_as_turns_with_its_calls_and_where_its_context_was_rewritten(visit, chat):
     page, (_, path, _) = visit("chat"), chat
     roles = ["user", "assistant, turn 1", "assistant, turn 2", "user", "assistant, turn 3"]
     expect(page.locator(".message > .faint")).to_have_text(roles)
-    expect(page.locator(".call")).to_have_text(
-        ['price{"item":"pen"}result3', f'price{{"item":"ink"}}error{MARKUP}']
-    )
+    expect(page.locator(".call")).to_have_text(["priceitem: penresult3", f"priceitem: inkerror{MARKUP}"])
     expect(page.locator(".thought")).to_have_text(["Two prices.", "Now add.", "Done."])
 
     before = sum(len(node.action_ids + node.observation_ids) for node in path[:2]) + len(path[2].action_ids)

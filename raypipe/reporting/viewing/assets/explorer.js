@@ -8,6 +8,7 @@ function legendOf(low, high) {
     ...Object.entries(VERDICTS).map(([name, sign]) => `${sign} ${name}`),
     `${REWRITTEN} context rewritten`,
     "dashed red: malformed",
+    "round: folded turns",
   ];
   return el("div", { class: "legend faint" }, items.map((item) => el("span", {}, item)));
 }

@@ -43,11 +43,11 @@ function diffOf(lines) {
 }
 
 function describeNode(node, sought, asTokens) {
-  const key = [el("span", { class: "wrote" }, "what the model wrote"), " ", el("span", { class: "given" }, "what it was given")];
+  const key = [el("span", { class: "wrote" }, "written"), el("span", { class: "given" }, "given")];
   const about = [factsOf(node), node.diff && diffOf(node.diff), testsOf("It passes", node.info), testsOf("The program to repair passes", node.info.parent)];
   return [
-    el("div", { class: "about" }, about),
-    el("div", { class: "legend" }, el("h3", {}, "Up to here"), key, isChat(node) && labelled(asTokens, " as tokens")),
+    el("div", {}, about),
+    el("div", { class: "legend" }, el("h3", {}, "The episode"), key, isChat(node) && labelled(asTokens, " as tokens")),
     isChat(node) && !asTokens.checked ? turnsOf(node, sought) : tokensOf(node, sought),
   ];
 }

@@ -33,7 +33,7 @@ function linesOf({ nodes }) {
   const sign = `${VERDICTS[node.verdict] ?? ""}${nodes.some((each) => each.rewrite) ? REWRITTEN : ""} `.trimStart();
   if (nodes.length > 1) return [`${sign}${nodes.length} turns`, `${turnOf(node)} to ${turnOf(nodes.at(-1))}`, `${sign}${nodes.length} turns`];
   const [kind, text] = labelOf(node);
-  return [sign + kind, text, node.kept ? `${sign}${fixed(node.reward)} ${text}` : sign + text];
+  return [sign + kind, text, node.kept ? `${sign}${fixed(node.reward)} ${text}` : sign + (node.parent === null ? kind : text)];
 }
 
 function shortened(text, width) {

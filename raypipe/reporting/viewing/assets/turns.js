@@ -7,6 +7,12 @@ function textOf(content) {
   return typeof content === "string" ? content : content == null ? "" : JSON.stringify(content);
 }
 
+// One argument to a line, so that a program among them keeps its own lines.
+const argumentsOf = (given) =>
+  given?.constructor === Object
+    ? Object.entries(given).map(([name, value]) => `${name}: ${typeof value === "string" ? value : JSON.stringify(value)}`).join("\n")
+    : given;
+
 function rewriteOf({ rewrite }) {
   if (!rewrite) return null;
   const { kept, of, added } = rewrite;
@@ -26,7 +32,7 @@ function tokensOf(node, sought) {
 function turnsOf(node, sought) {
   const passage = (content, kind = "") => textOf(content) && el("pre", { class: kind }, marked(textOf(content), sought));
   const callsOf = (message) => message.tool_calls ?? [];
-  const request = ({ function: call }) => [el("strong", {}, call?.name), passage(call?.arguments, "arguments")];
+  const request = ({ function: call }) => [el("strong", {}, call?.name), passage(argumentsOf(call?.arguments))];
   const given = (message) =>
     el("div", { class: "message given" }, faint(message.role), passage(message.content), callsOf(message).map(request));
 

@@ -1,6 +1,6 @@
 // A window on a group's drawing. It starts with the whole group in view, and can be zoomed and dragged.
 
-const FULL_CELL = { width: 166, height: 46 };
+const FULL_CELL = { width: 220, height: 46 };
 const WIDEST_CELL = 300;
 const MARGIN = 4;
 
