@@ -27,7 +27,7 @@ class Chat:
 
     @property
     def forces_a_call(self) -> bool:
-        return bool(self.functions) and self.opening.lstrip().startswith(CALL_START)
+        return bool(self.functions) and self.opening.startswith(CALL_START)
 
     def request(self) -> dict[str, Any]:
         """Return the fields of a request. An endpoint cannot continue a turn, so it is told how to begin."""
@@ -78,7 +78,8 @@ class ChatReader:
             if (start := self._action_starts.get(prefix, 0)) > starts[-1]
         ]
         if not actions:
-            return Chat(_with_calls(turns), functions, self._turn(ids[starts[-1] + 1 :])["content"])
+            opening = self._turn(ids[starts[-1] + 1 :])["content"]
+            return Chat(_with_calls(turns), functions, opening.lstrip())  # SentencePiece adds a space.
         for (start, end), following in zip(actions, [*(each for each, _ in actions[1:]), None], strict=True):
             action = self._decode([token for token in ids[start:end] if token != self.end])
             observation = self._decode(ids[end:following]).strip("\n")

@@ -1,6 +1,7 @@
 """An engine whose tokens come from an OpenAI-compatible endpoint. It can be evaluated, but not trained."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import httpx
 
 from raypipe.config.roles import ENDPOINT_KEY, EndpointConfig
 from raypipe.data.records import whole_characters
-from raypipe.engines.endpoint_chats import ChatReader, call_text
+from raypipe.engines.endpoint_chats import Chat, ChatReader, call_text
 from raypipe.models.tokenizer import Tokenizer
 from raypipe.protocols.engine import Buckets, Completion, Probe, Request
 from raypipe.util.chat_client import ChatClient, RefusedParameter
@@ -99,18 +100,7 @@ class EndpointEngine:
         chat, endpoint = self._reader.read(request.prompt_ids), self._endpoint
         is_capped = "max_tokens" not in endpoint.unsent
         reply = await endpoint.ask(chat.request(), request.temperature, request.max_tokens, _ATTEMPTS)
-        if chat.forces_a_call:
-            text, calls = "", reply.calls.removeprefix(chat.opening.lstrip())
-            if calls == reply.calls and not reply.is_cut:
-                raise Outage("the endpoint did not make the tool call that it was told to make")
-        else:
-            text, calls = chat.after_opening(reply.text), reply.calls
-        stops = [text.index(stop) + len(stop) for stop in request.stop if stop in text]
-        if stops and (ids := self._tokenizer.encode(text[: min(stops)])):
-            finish_reason = "stop"
-        else:
-            ids = self._tokenizer.encode(text + calls) + ([] if reply.is_cut else [self._reader.end])
-            finish_reason = "length" if reply.is_cut else "eos"
+        ids, finish_reason = self._encode(chat, reply, request.stop)
         if len(ids) > request.max_tokens:
             ids, finish_reason = ids[: request.max_tokens], "length"
         if finish_reason == "length" and len(ids) < request.max_tokens:
@@ -119,6 +109,21 @@ class EndpointEngine:
             endpoint.unsent.add("max_tokens")  # The model has spent the cap on hidden reasoning.
             return await self._complete(request)
         return Completion(ids, [0.0] * len(ids), [self.version] * len(ids), finish_reason)
+
+    def _encode(self, chat: Chat, reply: _Reply, stop: Sequence[str]) -> tuple[list[int], str]:
+        """Return the tokens with which a reply continues its prompt, and why they end."""
+        encode = self._tokenizer.encode
+        if chat.forces_a_call:
+            if not (reply.calls.startswith(chat.opening) or reply.is_cut):
+                raise Outage("the endpoint did not make the tool call that it was told to make")
+            # Without the line break, SentencePiece would put a space in the middle of the call.
+            ids = encode("\n" + reply.calls.removeprefix(chat.opening))[len(encode("\n")) :]
+        else:
+            text = chat.after_opening(reply.text)
+            if ends := [text.index(each) + len(each) for each in stop if each and each in text]:
+                return encode(text[: min(ends)]), "stop"
+            ids = encode(text + reply.calls)
+        return (ids, "length") if reply.is_cut else ([*ids, self._reader.end], "eos")
 
 
 async def try_endpoint(config: EndpointConfig) -> list[str]:
