@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -104,7 +106,7 @@ def extend_context(context: list[int], node: Node) -> None:
     context += node.observation_ids
 
 
-def shared_length(first: list[int], second: list[int]) -> int:
-    """Return how many tokens two sequences share at their start."""
+def shared_length(first: list[T], second: list[T]) -> int:
+    """Return how many items two sequences share at their start."""
     differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self, Union
 
-from pydantic import Field, PositiveFloat, PositiveInt, TypeAdapter, model_validator
+from pydantic import Field, FiniteFloat, PositiveFloat, PositiveInt, TypeAdapter, model_validator
 
 from raypipe.config.plugin import Command, PluginConfig, PluginFile
 from raypipe.config.section import Section
@@ -106,6 +106,8 @@ class AgentEnvConfig(PluginFile, EnvConfig):
     concurrency: PositiveInt = 32  # the episodes that each generator runs at once, each in its own process
     timeout_s: PositiveFloat = 300  # the longest that an episode may take, apart from waiting for the model
     max_calls: PositiveInt = 100  # the most calls of the model in an episode
+    # for an agent that returns rewards: that of an episode which returns None or is stopped by a limit
+    default_reward: FiniteFloat | None = None
     think: bool = True  # whether a reasoning model's chat template may start a thought
 
     @model_validator(mode="after")

@@ -34,7 +34,7 @@ _MAY_CHANGE = {
     "sandbox": "kind url concurrency",
     "reward": "file device",
     "eval": "every concurrency",
-    "env": "file command concurrency timeout_s tools.*.file tools.*.pure tools.*.command tools.*variable* tools.*.url",
+    "env": "*file *command concurrency timeout_s tools.*.pure tools.*variable* tools.*.url",
     **dict.fromkeys(("expansion", "advantage", "loss", "warm_start"), "file"),
     **dict.fromkeys(("tools", "judges", "tracking", "cluster"), "*"),
 }

@@ -6,18 +6,19 @@ early, or fail. So the expansion works on its own trees, and the real ones are b
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 from raypipe.agent import Agent
 from raypipe.expansion.base import Expansion
 from raypipe.problem import Problem
+from raypipe.protocols.environment import Environment
 from raypipe.tasks.agent.env import AgentEnv
 from raypipe.tasks.agent.pool import EpisodeFailed
 from raypipe.tasks.agent.recorder import Exchange
 from raypipe.tree import Node, Tree
 from raypipe.util.errors import InputError, Outage
 
-_FAILED_SCORE = -1e9  # what an expansion is told of a failed episode. It is never stored or trained on.
+NO_REWARD = "the agent returned no reward, and env.default_reward is not set"
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class _GroupEnv:
 
     env: AgentEnv
     played: dict[int, _Played] = field(default_factory=dict)  # by the `id` of the node
+    episodes: int = 0  # that did not fail
     failures: list[str] = field(default_factory=list)
 
     async def root(self, problem: Problem) -> Node:
@@ -48,12 +50,11 @@ class _GroupEnv:
                 "The expansion forks the agent, which runs its tools again. Set env.replay=true."
             )
         try:
-            new, exchanges = await self.env.run(agent, problem, seed, record)
+            new, exchanges = await self.env.run(agent, problem, seed, path, record)
         except EpisodeFailed as error:
             self.failures.append(str(error))
-            return [
-                Node(action_ids=[0], info={"messages": []})
-            ]  # It stands in for the episode, until pruned.
+            return [self._stand_in()]
+        self.episodes += 1
         if not path[0].observation_ids:
             path[0].observation_ids, path[0].info = new[0].observation_ids, new[0].info | path[0].info
         shared = _shared_nodes(path, record, new, exchanges)
@@ -71,6 +72,12 @@ class _GroupEnv:
         if agent.log:
             agent.log.nodes += real[max(shared, 1) :]
         return real[max(shared, 1) :]
+
+    def _stand_in(self) -> Node:
+        """Return what the expansion gets for a failed episode. It may budget by the length of an episode."""
+        lengths = [len(each.node.action_ids) for each in self.played.values()]
+        length = sum(lengths) // self.episodes if lengths else self.env.config.max_action_tokens
+        return Node(None, [0] * length, [0.0] * length, [0] * length, info={"messages": [], "failed": True})
 
     def real_path(self, node: Node) -> list[Node]:
         """Return the path that was played up to a node. It is empty for a root and for a failed episode."""
@@ -111,25 +118,33 @@ class Replaying:
     """Wraps an expansion, so that it can grow an existing agent's trees."""
 
     expansion: Expansion
-    can_score: Callable[[Problem, Node], bool]  # whether the reward can score an episode that gave none
+    can_score: Callable[
+        [AgentEnv, Problem, Node], bool
+    ]  # whether the episode that ends in a node has a reward
 
     async def grow(self, agent: Agent, problem: Problem, seed: int) -> list[Tree]:
         assert isinstance(agent.env, AgentEnv)
-        env = _GroupEnv(agent.env)
+        env, lowest = _GroupEnv(agent.env), 0.0
 
         async def reward_of(path: list[Node]) -> float:
-            real = env.real_path(path[-1])
-            return await agent.score(real) if real and self.can_score(problem, real[-1]) else _FAILED_SCORE
+            nonlocal lowest
+            if not ((real := env.real_path(path[-1])) and self.can_score(env.env, problem, real[-1])):
+                return lowest  # It only steers the expansion, and is never stored.
+            reward = await agent.score(real)
+            lowest = min(lowest, reward)
+            return reward
 
-        planned = await self.expansion.grow(replace(agent, env=env, reward_of=reward_of), problem, seed)  # type: ignore[arg-type]
-        trees = [tree for each in planned for tree in _real_trees(each, env)]
+        stand_in = replace(agent, env=cast(Environment, env), reward_of=reward_of)
+        trees = [
+            real
+            for tree in await self.expansion.grow(stand_in, problem, seed)
+            for real in _real_trees(tree, env)
+        ]
         leaves = [node for tree in trees for node in tree.nodes if node.kept]
-        # An answer's score and the agent's own rewards are on different scales, and must not be compared.
-        has_own_rewards = any("reward" in leaf.info for leaf in leaves)
         for leaf in leaves:
-            if "reward" not in leaf.info and (has_own_rewards or not self.can_score(problem, leaf)):
+            if not self.can_score(env.env, problem, leaf):
                 leaf.kept = False
-                env.failures.append("the agent returned no reward")
+                env.failures.append(NO_REWARD)
         if not any(leaf.kept for leaf in leaves):
             raise Outage(env.failures[0] if env.failures else "the expansion kept no episode of the agent")
         if env.failures:

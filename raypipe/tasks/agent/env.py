@@ -17,7 +17,7 @@ from raypipe.tasks.endpoint.calls import Refusal
 from raypipe.tasks.endpoint.chat_format import UNSUPPORTED
 from raypipe.tasks.endpoint.renderer import Renderer
 from raypipe.tasks.user_code.adapters import plain_text
-from raypipe.tree import Node
+from raypipe.tree import Node, tokens_of
 from raypipe.util.errors import UnfitProblem
 from raypipe.util.http_server import BackgroundServer
 from raypipe.util.secrets import redact
@@ -34,6 +34,7 @@ class AgentEnv:
         self._recorders: dict[str, Recorder] = {}  # by key
         self._server: BackgroundServer | None = None
         self._warned: set[str] = set()
+        self.gives_rewards = False  # whether the agent is known to return rewards, and not answers
 
     async def root(self, problem: Problem) -> Node:
         """Return a root with no prompt yet. The agent writes that, in the first episode from this root."""
@@ -41,19 +42,22 @@ class AgentEnv:
 
     async def play(self, agent: Agent, problem: Problem, path: list[Node], seed: int) -> list[Node]:
         (root,) = path
-        (played, *nodes), _ = await self.run(agent, problem, seed)
+        (played, *nodes), _ = await self.run(agent, problem, seed, path)
         root.observation_ids, root.info = played.observation_ids, played.info
         return nodes
 
     async def run(
-        self, agent: Agent, problem: Problem, seed: int, record: Sequence[Exchange] = ()
+        self, agent: Agent, problem: Problem, seed: int, start: list[Node], record: Sequence[Exchange] = ()
     ) -> tuple[list[Node], list[Exchange]]:
-        """Run the agent, replaying `record`, and return its whole path and its calls. Raise EpisodeFailed."""
+        """Run the agent, replaying `record`, which has the calls of the path `start`. Raise EpisodeFailed.
+
+        Return the whole path that it played, and that path's calls.
+        """
         try:
             recorder, result = await self._run_once(agent, problem, seed, record)
         except WorkerDied:  # Something else may have killed it.
             recorder, result = await self._run_once(agent, problem, seed, record)
-        exchanges = recorder.exchanges
+        exchanges = recorder.exchanges(first_fresh=tokens_of(start))
         if not exchanges and recorder.limit:
             raise UnfitProblem("its first call leaves no room for a reply within env.max_context_tokens")
         if "error" in result and not recorder.limit:
@@ -67,10 +71,12 @@ class AgentEnv:
             )
         path = path_of(exchanges, (await self.root(problem)).info)
         path[-1].finish_reason = recorder.limit or path[-1].finish_reason
-        if "reward" in result:
-            path[-1].info["reward"] = result["reward"]
-        elif answer := result.get("answer"):
+        if (reward := result.get("reward", self.config.default_reward)) is not None:
+            self.gives_rewards = True
+        if answer := result.get("answer"):
             path[-1].info["answer"] = plain_text(answer)
+        elif reward is not None:
+            path[-1].info["reward"] = reward
         return path, exchanges
 
     def warn(self, topic: str, text: str) -> None:

@@ -5,7 +5,6 @@ from itertools import zip_longest
 from typing import Any
 
 from raypipe.tasks.agent.recorder import Exchange
-from raypipe.tasks.conversation.syntaxes import Message
 from raypipe.tree import Node, shared_length
 
 
@@ -19,7 +18,13 @@ def path_of(exchanges: Sequence[Exchange], info: dict[str, Any]) -> list[Node]:
         if message["role"] == "tool"
     }
     root = Node(observation_ids=first.ids, info=info | {"messages": first.asked.messages})
-    return [root, *(_node(*pair, results) for pair in zip_longest(exchanges, exchanges[1:]))]
+    nodes = [_node(*pair, results) for pair in zip_longest(exchanges, exchanges[1:])]
+    asked = [each.prompt.asked.messages for each in exchanges]
+    for count, node in enumerate(nodes[:-1], 1):
+        # What the next call adds to the conversation that it continues, apart from the model's own words.
+        added = asked[count][max(shared_length(asked[count], each) for each in asked[:count]) :]
+        node.info["messages"] += [each for each in added if each["role"] != "assistant"]
+    return [root, *nodes]
 
 
 def _node(exchange: Exchange, following: Exchange | None, results: dict[str, str]) -> Node:
@@ -42,13 +47,4 @@ def _node(exchange: Exchange, following: Exchange | None, results: dict[str, str
         kept = shared_length(context, following.prompt.ids)
         node.observation_ids = following.prompt.ids[kept:]
         node.context_kept = kept if kept < len(context) else None
-        node.info["messages"] += _added(exchange.prompt.asked.messages, following.prompt.asked.messages)
     return node
-
-
-def _added(before: list[Message], after: list[Message]) -> list[Message]:
-    """Return the messages that a call adds to the one before it and that one's reply."""
-    shared = next((n for n, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]), None)
-    if shared is None and len(after) > len(before) and after[len(before)]["role"] == "assistant":
-        return after[len(before) + 1 :]
-    return after[len(before) if shared is None else shared :]

@@ -100,6 +100,7 @@ class WorkerPool:
             with self._reaper.reaping():
                 control.close()
             process.wait()
+            self._scratch.cleanup()
 
     async def _load(self, worker: Worker) -> None:
         try:
@@ -118,14 +119,15 @@ class WorkerPool:
     def _start_server(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
         if self._config.file:
             code_of(self._config)  # Afterwards the config carries it.
-        self._reaper = self._reaper or Reaper()
+        if self._reaper is None:
+            self._reaper, self._scratch = Reaper(), tempfile.TemporaryDirectory(prefix="raypipe-agent-")
         ours, theirs = socket.socketpair()
         direct = ",".join(
             filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"])
         )
         variables = {"PYTHONPATH": os.pathsep.join(sys.path), "no_proxy": direct, "NO_PROXY": direct}
         with theirs, self._reaper.marking(), tempfile.TemporaryFile() as config:
-            pickle.dump(self._config, config)
+            pickle.dump((self._config, os.environ.get("PYTHONPATH", ""), self._scratch.name), config)
             config.seek(0)
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__package__}.worker", str(theirs.fileno())],

@@ -46,21 +46,21 @@ class Recorder:
         self._sampling: set[asyncio.Task[Completion]] = set()
         self._seconds_left, self._is_over = config.timeout_s, False
         self.deadline = asyncio.timeout(config.timeout_s)  # for the caller to enter
-        self.limit: str | None = None  # the limit at which its last call was refused, if it was
+        self.limit: str | None = None  # the recipe's limit that refused or cut its last call, if one did
         self.fault: Exception | None = None  # a failure that is ours or the recipe's, and not the agent's
 
-    @property
-    def replayed(self) -> list[Exchange]:
-        return [each for each in self._record if each not in self._unserved]
+    def exchanges(self, first_fresh: Sequence[int] = ()) -> list[Exchange]:
+        """Return the calls that were replayed, and then the others in the order in which they were answered.
 
-    @property
-    def exchanges(self) -> list[Exchange]:
-        """Return the calls that were answered, each after all those that it can depend on."""
-        return self.replayed + self._fresh
+        Calls that overlap come in no fixed order, so one whose prompt is `first_fresh` leads those others.
+        """
+        replayed = [each for each in self._record if each not in self._unserved]
+        return replayed + sorted(self._fresh, key=lambda each: each.prompt.ids != first_fresh)
 
     async def __call__(self, asked: ChatRequest, is_streamed: bool) -> Events:
+        self.limit = None
         try:
-            reply = (await self._answer(asked)).reply
+            exchange = await self._answer(asked)
         except Refusal as refusal:
             self.limit = {TOO_LONG: "context_limit", "turn_limit": "turn_limit"}.get(refusal.code or "")
             raise
@@ -69,8 +69,9 @@ class Recorder:
             if not (self._is_over or self.deadline.expired()):
                 self.deadline.reschedule(0)
             raise Refusal("The model failed, and this episode is over.", status=500) from error
-        self.limit = None
-        yield reply
+        if exchange.reply.finish_reason == "length" and exchange.prompt.max_tokens != asked.max_tokens:
+            self.limit = "length"
+        yield exchange.reply
 
     def close(self) -> None:
         """Refuse the calls that still wait. The agent has finished without them, so they are not trained."""
@@ -81,7 +82,7 @@ class Recorder:
     async def _answer(self, asked: ChatRequest) -> Exchange:
         if self._is_over or self.fault:
             raise wrong_key()
-        earlier = self.exchanges
+        earlier = self.exchanges()
         if len(earlier) + len(self._sampling) >= self._config.max_calls:
             raise Refusal(
                 f"An episode may make {self._config.max_calls} calls (env.max_calls).", "turn_limit"

@@ -19,7 +19,7 @@ from raypipe.problem import Problem
 from raypipe.protocols.environment import Environment
 from raypipe.protocols.reward import Reward, Score
 from raypipe.services.base import Calls
-from raypipe.tasks.agent.branching import Replaying
+from raypipe.tasks.agent.branching import NO_REWARD, Replaying
 from raypipe.tasks.agent.env import AgentEnv
 from raypipe.tasks.agent.pool import EpisodeFailed, WorkerPool
 from raypipe.tasks.answers.task import AnswerTask, QuestionReader
@@ -108,7 +108,7 @@ class AgentTask(AnswerTask):
         reward = super().make_reward(scorers)
         return reward if self.recipe.reward.kind == "plugin" else _ReturnedReward(reward)
 
-    def _can_score(self, problem: Problem, leaf: Node) -> bool:
+    def _can_score(self, env: AgentEnv, problem: Problem, leaf: Node) -> bool:
         """Return whether an episode has a reward. Raise InputError if the agent and the recipe disagree."""
         if self.recipe.reward.kind == "plugin":
             return True
@@ -118,17 +118,22 @@ class AgentTask(AnswerTask):
             )
         if leaf.info.get("reward", 0) not in (0, 1) and f"{leaf.info['reward']:.15g}" in problem.answers:
             warn_once("Warning: the agent returned a number, which is its reward. Return an answer as text.")
+        if "answer" in leaf.info and env.gives_rewards:
+            raise InputError(
+                "The agent returned an answer as text, but also gives rewards as numbers, and the two cannot "
+                "be compared. Always return a number, or else always a text or None."
+            )
         if "answer" in leaf.info and not problem.answers:
             raise InputError(
                 f"The agent returned an answer, but problem {problem.id} of {problem.dataset} has no gold "
                 "answer to score it with. Return a reward, or set reward.kind=plugin."
             )
-        return "reward" in leaf.info or bool(problem.answers)
+        return "reward" in leaf.info or (bool(problem.answers) and not env.gives_rewards)
 
     async def predict(self, agent: Agent, problem: Problem) -> Prediction:
         (path,) = await self.solve(agent, problem, seed=0)
-        if not self._can_score(problem, path[-1]):
-            raise EpisodeFailed("the agent returned no reward")
+        if not self._can_score(cast(AgentEnv, agent.env), problem, path[-1]):
+            raise EpisodeFailed(NO_REWARD)
         if "reward" not in path[-1].info:
             return await self.prediction_of(problem, path)
         answer, reward = self.outcome_of(path)

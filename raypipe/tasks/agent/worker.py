@@ -19,7 +19,6 @@ import tempfile
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -30,6 +29,7 @@ from raypipe.problem import Problem
 from raypipe.tasks.user_code.loading import code_of, loaded_module
 from raypipe.util.errors import InputError
 from raypipe.util.secrets import MASK
+from raypipe.util.seeds import reseed_libraries
 from raypipe.util.streams import redact_streams
 
 _MAX_ANSWER_CHARACTERS = 1_000_000
@@ -39,14 +39,15 @@ Run = Callable[[Problem, str, str], Any]
 def serve_forks(control: socket.socket) -> None:
     redact_streams()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that no worker stays as a zombie.
-    config: AgentEnvConfig = pickle.load(sys.stdin.buffer)
+    # The agent may start another Python, which must not be given this one's whole path.
+    config, os.environ["PYTHONPATH"], scratch = pickle.load(sys.stdin.buffer)
     if config.file:
         _import_libraries(code_of(config))
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as link:
             if not os.fork():
                 control.close()
-                _work(link, config)
+                _work(link, config, Path(scratch))
 
 
 def _import_libraries(code: str | dict[str, str] | bytes) -> None:
@@ -72,7 +73,7 @@ def _import_libraries(code: str | dict[str, str] | bytes) -> None:
                 import_module(name)
 
 
-def _work(link: socket.socket, config: AgentEnvConfig) -> NoReturn:
+def _work(link: socket.socket, config: AgentEnvConfig, scratch: Path) -> NoReturn:
     def send(**message: Any) -> None:
         link.sendall(f"{json.dumps(message)}\n".encode())
 
@@ -80,9 +81,12 @@ def _work(link: socket.socket, config: AgentEnvConfig) -> NoReturn:
         os.setsid()  # Killing this group ends whatever the agent started, too.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         link.set_inheritable(False)
+        reseed_libraries()
         send(pid=os.getpid())
         run, jobs = (
-            partial(_run_command, config.command) if config.command else _load(config),
+            partial(_run_command, config.command, scratch / str(os.getpid()))
+            if config.command
+            else _load(config),
             link.makefile("rb"),
         )
         send()
@@ -126,31 +130,27 @@ def _play(run: Run, loop: asyncio.Runner, problem: Problem, base_url: str, key: 
     )
 
 
-def _run_command(command: list[str], problem: Problem, base_url: str, key: str) -> float | str:
+def _run_command(command: list[str], reward: Path, problem: Problem, base_url: str, key: str) -> float | str:
     """Run a command as the agent. Its reward goes in a file, since its output may be the model's text."""
-    with tempfile.TemporaryDirectory(prefix="raypipe-episode-") as folder:
-        reward = Path(folder, "reward")
-        variables = {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": key, "RAYPIPE_REWARD_FILE": str(reward)}
-        fields = {name: asdict(problem)[name] for name in ("id", "question", "answers", "prompt", "row")}
-        given = f"{json.dumps(fields, default=str)}\n"
-        done = subprocess.run(
-            command,
-            input=given,
-            env=os.environ | variables,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
+    reward.unlink(missing_ok=True)
+    variables = {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": key, "RAYPIPE_REWARD_FILE": str(reward)}
+    fields = {name: getattr(problem, name) for name in ("id", "question", "answers", "prompt", "row")}
+    given = f"{json.dumps(fields, default=str)}\n".encode()
+    # Files, since a pipe would stay open for as long as any child that the command leaves behind.
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
+        done = subprocess.run(command, input=given, env=os.environ | variables, stdout=output, stderr=log)
+        answer, logged = (
+            os.pread(each.fileno(), 1 << 22, 0).decode(errors="replace") for each in (output, log)
         )
-        if done.returncode:
-            failure = RuntimeError(f"the command exited with {done.returncode}: {done.stderr.strip()[-200:]}")
-            failure.add_note(done.stderr)
-            raise failure
-        if not reward.exists():
-            return done.stdout.strip()
-        try:
-            return float(reward.read_text())
-        except ValueError as error:
-            raise InputError(f"The agent must write one number to RAYPIPE_REWARD_FILE: {error}") from None
+    sys.stderr.write(logged.replace(key, MASK))
+    if done.returncode:
+        raise RuntimeError(f"the command exited with {done.returncode}: {logged.strip()[-200:]}")
+    if not reward.exists():
+        return answer.strip()
+    try:
+        return float(reward.read_text())
+    except ValueError as error:
+        raise InputError(f"The agent must write one number to RAYPIPE_REWARD_FILE: {error}") from None
 
 
 if __name__ == "__main__":

@@ -31,7 +31,8 @@ def endpoint_api(
         token = request.headers.get("authorization", "").partition(" ")[2].strip()
         try:
             model = model_for(token)
-            body, asked = _read(await request.body(), wire)
+            content = await request.body()  # A short token may be an ordinary word.
+            body, asked = _read(content.replace(token.encode(), b"***") if len(token) > 32 else content, wire)
             events = model(asked, is_streamed := bool(body.get("stream")))
             first = await anext(events)  # Until now, an error can still have its own status.
         except Refusal as refusal:

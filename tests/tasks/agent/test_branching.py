@@ -1,5 +1,6 @@
 """Forks of an existing agent, and the gradient of its calls."""
 
+import asyncio
 import json
 
 import pytest
@@ -56,6 +57,30 @@ def test_a_call_that_differs_from_the_record_forks_there(varies, settings, qwen,
     cost, paths = task.cost(group.nodes()), group.kept_paths()
     assert cost["early_forks"] > 0 and cost["generated_tokens"] == 7 * len(engine.requests)
     assert len({id(path[varies]) for path in paths}) == len(paths) > 3
+
+
+def test_concurrent_calls_stay_in_one_tree_and_a_node_shows_only_what_is_new(qwen, tmp_path):
+    source = """
+        async def run(problem, base_url, key):
+            first, *_ = await asyncio.gather(*(asyncio.to_thread(call, base_url, key, n) for n in "abc"))
+            asked, more = ({"role": "user", "content": text} for text in ("a", "Sum up."))
+            call(base_url, key, [asked, first, more])
+            return 0
+    """
+    engine = Saying(qwen, lambda prompt, seed: asyncio.sleep(0.2 + seed % 5 / 100, f"{seed % 10**6:06}"))
+    group = grow(task_of(qwen, tmp_path, source, *TREES), engine, qwen)
+    assert len(group.trees) == 1 and len(group.kept_paths()) == 9
+    assert {path[3].info["messages"][1]["content"] for path in group.kept_paths()} == {"Sum up."}
+
+
+def test_a_failed_first_episode_does_not_spend_the_budget_of_forks(qwen, tmp_path):
+    source = AGENT.replace("VARIES", "-1").replace(
+        "json.dumps(seen)", "json.dumps(seen) if number else 1 / 0"
+    )
+    check_paths(
+        group := grow(task_of(qwen, tmp_path, source, *OUTCOME), engine := Saying(qwen), qwen), engine, qwen
+    )
+    assert len(group.kept_paths()) > 3
 
 
 def test_forks_need_the_recipes_consent(qwen, tmp_path):

@@ -190,3 +190,43 @@ if "pays" in problem["row"]:
         {"role": "user", "content": PROBLEM.question},
         {"role": "assistant", "content": "7"},
     ]
+
+
+@pytest.mark.parametrize(
+    ("results", "settings", "expected"),
+    [
+        ("[None, -5, -2, None]", [], [-5, -2]),
+        ("[None, -5, -2, None]", ["env.default_reward=-9"], [-9, -9, -5, -2]),
+        ("[None, '7', '8', '']", [], [0, 0, 0.2, 1]),
+        ("[None, '7', 5, None]", ["reward={kind: plugin, file: judge.py}"], [-1, -1, 5, 7]),
+        ("['7', '7', '7', 0.0]", [], "cannot be compared"),
+    ],
+)
+def test_answers_and_rewards_are_never_on_one_scale(results, settings, expected, qwen, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "judge.py").write_text(
+        "class Own:\n def score(self, _, e): return float(e.answer or e.notes[-1].get('reward', -1))"
+    )
+    task = task_of(
+        qwen, tmp_path, f"def run(p, url, key): return call(url, key, 'Hi') and {results}[turn()]", *settings
+    )
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            grow(task, Saying(qwen), qwen)
+    else:
+        assert rewards(grow(task, Saying(qwen), qwen)) == expected
+
+
+def test_workers_share_no_random_state_and_no_import_path_and_prompts_hold_no_key(
+    qwen, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", "/the/users/own")
+    source = """
+        def run(problem, base_url, key):
+            call(base_url, key, f"{key} {os.environ['PYTHONPATH']}")
+            return numpy.random.random()
+    """
+    task = task_of(qwen, tmp_path, source)
+    (file := tmp_path / "mine.py").write_text(f"import numpy.random\n{file.read_text()}")
+    assert len(set(rewards(grow(task, engine := Saying(qwen), qwen)))) == 4
+    assert "*** /the/users/own<" in qwen.decode(engine.requests[0].prompt_ids)
