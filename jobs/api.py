@@ -4,7 +4,7 @@ import sys
 import sysconfig
 from typing import Any
 
-from raypipe.config.loading import make_recipe, read_recipe, with_overrides
+from raypipe.config.loading import load_recipe
 from raypipe.tasks.user_code.loading import FROM_PYTHON, METHODS
 from raypipe.util.errors import InputError, RunError
 
@@ -34,7 +34,7 @@ def train(
         f"{section}={{kind: plugin, file: {FROM_PYTHON}, name: {type(plugin).__name__}, options: {{}}}}"
         for section, plugin in plugins.items()
     ]
-    loaded = make_recipe(with_overrides(read_recipe(recipe), sections), overrides, f"The recipe {recipe}")
+    loaded = load_recipe(recipe, overrides, sections)
     for section, plugin in plugins.items():
         if isinstance(plugin, type) or not hasattr(plugin, METHODS[section]):
             raise InputError(f"{plugin!r} must be an object with a method `{METHODS[section]}`.")

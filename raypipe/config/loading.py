@@ -3,7 +3,8 @@
 import difflib
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -12,21 +13,25 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from raypipe.config import kept
 from raypipe.config.mix import OWN_SECTIONS, member_values, only_member
 from raypipe.config.recipe import Recipe, family_defaults, kinds_of
 from raypipe.config.section import Numeral
 from raypipe.config.tools import ToolConfig
-from raypipe.util.decoding import read_text
+from raypipe.util.decoding import read_text, warn_once
 from raypipe.util.errors import InputError
-from raypipe.util.storage import SHIPPED, expand
+from raypipe.util.secrets import redact
+from raypipe.util.storage import SHIPPED, Folder, expand
 
 M = TypeVar("M", bound=BaseModel)
+_Reading = tuple[dict[str, Any], dict[str, str]]  # a recipe's values, and the texts of its shipped files
 
 _SHIPPED = expand(SHIPPED)
 _MAX_RECIPE_BYTES = 1 << 20
 _MAX_DEPTH = 50
 _MAX_VALUES = 100_000
 _MAX_FILES = 100
+_MAX_KEYS_SHOWN = 4
 _MEMBER = re.compile(r"^\.env\.tasks\.[^.]+")
 _TOO_DEEP = f"it is past the limit of {_MAX_DEPTH} levels"
 # When a key here changes, the inherited keys that are listed for it are dropped. Otherwise one service's API
@@ -45,27 +50,79 @@ def shipped_recipes() -> list[str]:
     )
 
 
-def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
-    """Read a shipped recipe's name or a path, with what it extends, then apply `key=value` overrides."""
-    return make_recipe(read_recipe(source), overrides, f"The recipe {source}")
+def load_recipe(source: str, overrides: Sequence[str] = (), sections: Sequence[str] = ()) -> Recipe:
+    """Read a shipped recipe's name or a path, with what it extends, then apply `key=value` overrides.
+
+    If `run.dir` holds a training run, its copies of the shipped files take the place of today's.
+    `sections` are overrides that are applied before the others, and before a task of a mix is chosen.
+    """
+
+    def read(copies: Mapping[str, str]) -> _Reading:
+        files = _Files(copies)
+        return with_overrides(files.read_recipe(source), sections), files.texts
+
+    values, texts = read({})
+    if texts and (folder := kept.training_folder(_overridden(values, overrides))):
+        values, texts = _as_it_began(folder, read, overrides) or (values, texts)
+    recipe = make_recipe(values, overrides, f"The recipe {source}")
+    recipe.shipped_texts.update(texts)
+    return recipe
 
 
-def read_recipe(source: str) -> dict[str, Any]:
-    """Return a recipe's unvalidated values, merged with what it extends and by default named for its file."""
-    path = _find(source, Path())
-    values = _read(path, (), itertools.count(1))
-    return merge(values, {"run": {"name": path.stem}} if not _sets_run_name(values) else {})
+def _as_it_began(
+    folder: Folder, read: Callable[[Mapping[str, str]], _Reading], overrides: Sequence[str]
+) -> _Reading | None:
+    """Return what a command reads with a run's copies of the shipped files, or None to use today's."""
+    # Today's values stay unvalidated, since an earlier run's overrides need not suit them.
+    today, name = _overridden(read({})[0], overrides), redact(f"{kept.KEPT_FILE} of {folder.location}")
+    try:
+        copies = kept.read_kept(folder)
+        values, texts = read(kept.first_release() if copies is None else copies)
+        changes = list(kept.changes_between(_overridden(values, overrides), today))
+        if copies and changes:
+            make_recipe(values, overrides, "its recipe")
+    except (InputError, OSError, ValueError) as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        warn_once(f"Warning: {name} cannot be used, so today's recipes are read: {cause!a:.300}")
+        return None
+    if copies is None and changes and kept.began_with_today(folder, changes):
+        return None
+    if copies and (unsafe := [change for change in changes if not change.is_harmless]):
+        warn_once(f"Warning: {name} may not change {_keys(unsafe)}, so today's recipes are read.")
+        return None
+    if changes:
+        warn_once(
+            f"This run keeps the shipped recipe that it began with. Today's differs in {_keys(changes)}."
+        )
+    return values, (copies or {}) | texts
+
+
+def _keys(changes: Sequence[kept.Change]) -> str:
+    shown = ", ".join(ascii(change.key)[1:-1] for change in changes[:_MAX_KEYS_SHOWN])
+    return shown + (f" and {len(changes) - _MAX_KEYS_SHOWN} more" if changes[_MAX_KEYS_SHOWN:] else "")
+
+
+def read_recipe(source: str, copies: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """Return a recipe's unvalidated values, merged with what it extends and by default named for its file.
+
+    `copies` are texts that take the place of shipped files, by their paths in configs/.
+    """
+    return _Files(copies or {}).read_recipe(source)
 
 
 def make_recipe(values: dict[str, Any], overrides: Sequence[str], what: str) -> Recipe:
     """Apply the overrides and validate the recipe. `what` names it in an error."""
-    task, overrides = split_task(overrides)
-    values = with_overrides(only_member(values, task) if task else values, overrides)
+    values = _overridden(values, overrides)
     for name, member in member_values(values).items():
         own = (*OWN_SECTIONS, "expansion") if member.get("expansion") else OWN_SECTIONS
         kinds = {key: kind for key, kind in _default_kinds().items() if key in own}
         values = merge(values, {"env": {"tasks": {name: merge(kinds | family_defaults(member), member)}}})
     return _validate(Recipe, merge(_default_kinds() | family_defaults(values), values), what)
+
+
+def _overridden(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    task, overrides = split_task(overrides)
+    return with_overrides(only_member(values, task) if task else values, overrides)
 
 
 def split_task(overrides: Sequence[str]) -> tuple[str | None, list[str]]:
@@ -141,34 +198,68 @@ for _tag in ("int", "float", "timestamp"):
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?[\d.]+[eE][-+]?\d+$"), "-0123456789")
 
 
-def _find(source: str, beside: Path) -> Path:
-    for path in (beside / expand(source), _SHIPPED / f"{source}.yaml", beside / f"{source}.yaml"):
-        if path.is_file():
-            return path
-    nearest = ", ".join(difflib.get_close_matches(source, shipped_recipes(), 4, cutoff=0.5) or ["quickstart"])
-    raise InputError(f"No recipe {source}: give a YAML file, or a shipped name such as {nearest}.")
+class _Files:
+    """One reading of a recipe's files, in which `copies` take the place of shipped ones."""
+
+    def __init__(self, copies: Mapping[str, str]) -> None:
+        self._copies, self._reads = copies, 0
+        self.texts: dict[str, str] = {}  # of the shipped files that were read
+
+    def read_recipe(self, source: str) -> dict[str, Any]:
+        path = self._find(source, Path())
+        values = self._read(path, ())
+        return merge(values, {"run": {"name": path.stem}} if not _sets_run_name(values) else {})
+
+    def _find(self, source: str, beside: Path, is_for_copy: bool = False) -> Path:
+        for path in (beside / expand(source), _SHIPPED / f"{source}.yaml", beside / f"{source}.yaml"):
+            name = _shipped_name(path)
+            # A copy may be a stranger's, so it cannot extend a file of the user's.
+            if name in self._copies or ((name or not is_for_copy) and path.is_file()):
+                return path
+        nearest = difflib.get_close_matches(source, shipped_recipes(), 4, cutoff=0.5) or ["quickstart"]
+        raise InputError(
+            f"No recipe {source}: give a YAML file, or a shipped name such as {', '.join(nearest)}."
+        )
+
+    def _read(self, path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+        self._reads += 1
+        if self._reads > _MAX_FILES:
+            raise InputError(
+                f"{extended_by[0]} is past the limit of {_MAX_FILES} files that a recipe extends."
+            )
+        if path.resolve() in extended_by:
+            raise InputError(f"{path} extends itself. Remove one `extends`.")
+        try:
+            values = yaml.load(self._text(path), _Loader)
+        except yaml.YAMLError as error:
+            mark = getattr(error, "problem_mark", None)
+            line = f", line {mark.line + 1}" if mark else ""
+            raise InputError(f"{path}{line} is not valid YAML: {getattr(error, 'problem', error)}") from None
+        if not isinstance(values, dict):
+            raise InputError(f"{path} must hold sections such as `model:` and `data:`.")
+        bases = values.pop("extends", None) or []
+        merged: dict[str, Any] = {}
+        for base in bases if isinstance(bases, list) else [bases]:
+            found = self._find(str(base), path.parent, _shipped_name(path) in self._copies)
+            merged = merge(merged, self._read(found, (*extended_by, path.resolve())))
+        return merge(merged, values)
+
+    def _text(self, path: Path) -> str:
+        name = _shipped_name(path)
+        copy = self._copies.get(name) if name else None
+        if (path.stat().st_size if copy is None else len(copy)) > _MAX_RECIPE_BYTES:
+            raise InputError(f"{path} is past the limit of 1 MiB, and so too large for a recipe.")
+        text = read_text(str(path)) if copy is None else copy
+        if name:
+            self.texts[name] = text
+        return text
 
 
-def _read(path: Path, extended_by: tuple[Path, ...], reads: Iterator[int]) -> dict[str, Any]:
-    if next(reads) > _MAX_FILES:
-        raise InputError(f"{extended_by[0]} is past the limit of {_MAX_FILES} files that a recipe extends.")
-    if path.resolve() in extended_by:
-        raise InputError(f"{path} extends itself. Remove one `extends`.")
-    if path.stat().st_size > _MAX_RECIPE_BYTES:
-        raise InputError(f"{path} is past the limit of 1 MiB, and so too large for a recipe.")
-    try:
-        values = yaml.load(read_text(str(path)), _Loader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        line = f", line {mark.line + 1}" if mark else ""
-        raise InputError(f"{path}{line} is not valid YAML: {getattr(error, 'problem', error)}") from None
-    if not isinstance(values, dict):
-        raise InputError(f"{path} must hold sections such as `model:` and `data:`.")
-    bases = values.pop("extends", None) or []
-    merged: dict[str, Any] = {}
-    for base in bases if isinstance(bases, list) else [bases]:
-        merged = merge(merged, _read(_find(str(base), path.parent), (*extended_by, path.resolve()), reads))
-    return merge(merged, values)
+def _shipped_name(path: Path) -> str | None:
+    """Return a file's path within the shipped recipes, or None if it lies elsewhere."""
+    with suppress(ValueError, RuntimeError):
+        return path.resolve().relative_to(_SHIPPED.resolve()).as_posix()
+    return None
 
 
 def _sets_run_name(values: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """A whole recipe, and the rules between its sections."""
 
+import dataclasses
 from typing import Any, Literal, Self, get_args
 
 from pydantic import (
@@ -7,6 +8,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     SerializeAsAny,
     ValidationError,
     field_validator,
@@ -94,6 +96,13 @@ class GradeSettings(Section):
     sandbox: SandboxConfig = SandboxConfig()  # as in a recipe
 
 
+@dataclasses.dataclass
+class _Origin:
+    """The text of the shipped files that a recipe was read from. Equal recipes may differ in it."""
+
+    texts: dict[str, str] = dataclasses.field(default_factory=dict, compare=False)
+
+
 class Recipe(Section):
     """All of a run's settings. The comment on each field of a section is its meaning in docs/keys.md."""
 
@@ -126,6 +135,13 @@ class Recipe(Section):
     eval: EvalConfig = EvalConfig()  # evaluation on held-out problems
     tracking: TrackingConfig = TrackingConfig()  # what goes to MLflow, and to any mirrors
     cluster: ClusterConfig = ClusterConfig()  # limits on GPUs, and on waiting for nodes
+
+    _origin: _Origin = PrivateAttr(default_factory=_Origin)
+
+    @property
+    def shipped_texts(self) -> dict[str, str]:
+        """Return the text of each shipped file that `load_recipe` read, for a run to keep."""
+        return self._origin.texts
 
     @property
     def members(self) -> dict[str, Self]:

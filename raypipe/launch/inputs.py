@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -29,12 +29,8 @@ from raypipe.tasks.base import Task
 from raypipe.tasks.families import make_task
 from raypipe.tasks.user_code.advantage import check_advantage
 from raypipe.tasks.user_code.loading import code_of, load_plugin, plugin_identity
-from raypipe.util.decoding import warn_once
 from raypipe.util.errors import InputError
 from raypipe.util.storage import open_bytes
-
-# The values of TGPR's published recipe that a resume may not change: in the first release, and now.
-_TGPR_CHANGES = {("flow", "max_staleness"): (1, 4), ("eval", "limit"): (None, 200)}
 
 
 @dataclass(frozen=True)
@@ -47,6 +43,7 @@ class Inputs:
     held_out: dict[str, list[Problem]]  # the splits to evaluate on
     scripts: list[Any]  # the demonstrations in `warm_start.file`
     warnings: Sequence[str] = ()
+    shipped_texts: dict[str, str] = field(default_factory=dict)  # of the recipes that the command read
 
     @cached_property
     def task(self) -> Task:
@@ -55,6 +52,8 @@ class Inputs:
     def create_directory(self) -> None:
         """Write the recipe, the tokenizer and the task's own files to the run directory."""
         self.directory.write_config(self.recipe)
+        if self.shipped_texts:
+            self.directory.write_shipped(self.shipped_texts)
         if not self.recipe.model.endpoint:
             self.directory.write_tokenizer(self.recipe.model)
         self.task.write_files(self.directory.folder)
@@ -87,8 +86,7 @@ def keep_earlier_rules(recipe: Recipe) -> Recipe:
     """Return the recipe with the `matching` and `retriever.version` of any run or evaluation in `run.dir`.
 
     Their defaults differ between releases, and a run goes on as it began. A key that the recipe sets is kept.
-    If the file of `model.chat_template` is gone, the run's copy takes its place. A run of TGPR's recipe keeps
-    the values that the recipe had when it began.
+    If the file of `model.chat_template` is gone, the run's copy takes its place.
     """
     if not (earlier := recipe.run.dir and stored_recipe(recipe.run.dir)):
         return recipe
@@ -102,11 +100,6 @@ def keep_earlier_rules(recipe: Recipe) -> Recipe:
         kept["retriever"] = now.model_copy(update={"version": then.version})
     if recipe.model.chat_template and earlier.model.chat_template and _is_gone(recipe.model.chat_template):
         kept["model"] = recipe.model.model_copy(update={"chat_template": earlier.model.chat_template})
-    if recipe.env.kind == "code" and "divide" in recipe.cluster.model_fields_set:  # TGPR's published recipe
-        for (section, key), change in _TGPR_CHANGES.items():
-            if tuple(getattr(getattr(each, section), key) for each in (earlier, recipe)) == change:
-                kept[section] = getattr(recipe, section).model_copy(update={key: change[0]})
-                warn_once(f"Warning: this run keeps {section}.{key} = {change[0]}, with which it began.")
     return recipe.model_copy(update=kept)
 
 
@@ -175,7 +168,8 @@ def load_inputs(recipe: Recipe, is_local: bool) -> Inputs:
         if splits[split]
     }
     warnings = make_task(recipe).warnings([problem for split in splits.values() for problem in split])
-    return Inputs(portable(recipe, directory), directory, splits["train"], held_out, scripts, warnings)
+    texts = recipe.shipped_texts
+    return Inputs(portable(recipe, directory), directory, splits["train"], held_out, scripts, warnings, texts)
 
 
 def load_plugins(recipe: Recipe, trains: bool = True) -> None:

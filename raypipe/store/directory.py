@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
+from raypipe.config.kept import KEPT_FILE
 from raypipe.config.mix import member_values
 from raypipe.config.recipe import Recipe, RunConfig
 from raypipe.config.roles import ModelConfig
@@ -100,6 +101,11 @@ class RunDirectory:
         text = yaml.safe_dump(public_values(recipe), sort_keys=False, allow_unicode=True)
         with self.writing():
             self.folder.write("config.yaml", text.encode())
+
+    def write_shipped(self, texts: dict[str, str]) -> None:
+        """Keep the text of the shipped recipes that the command read, for a resume to read again."""
+        with self.writing():
+            self.folder.write(KEPT_FILE, json.dumps(texts, indent=2).encode())
 
     def check_shared(self) -> None:
         """Raise InputError if this node cannot see the run directory.

@@ -4,7 +4,6 @@ import pytest
 import yaml
 
 from raypipe.config.loading import load_recipe, shipped_recipes
-from raypipe.launch.inputs import keep_earlier_rules
 from raypipe.launch.layout import lay_out
 
 NODES = yaml.safe_load((Path(__file__).parents[2] / "cluster.yaml").read_text())["available_node_types"]
@@ -146,8 +145,8 @@ def test_a_run_of_tgpr_from_the_first_release_keeps_its_staleness_and_its_whole_
     then = load_recipe("tgpr/qwen2.5-7b", ["flow.max_staleness=1", "eval.limit=null"]).model_dump(mode="json")
     del then["cluster"]["divide"]
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(then))
-    (tmp_path / "summary.json").write_text("{}")
-    now = keep_earlier_rules(load_recipe("tgpr/qwen2.5-7b", [f"run.dir={tmp_path}", *overrides]))
+    (tmp_path / "summary.json").write_text('{"job": "train"}')
+    now = load_recipe("tgpr/qwen2.5-7b", [f"run.dir={tmp_path}", *overrides])
     assert (now.flow.max_staleness, now.eval.limit) == (staleness, None)
 
 
