@@ -124,7 +124,7 @@ def test_a_rehearsed_group_is_traced_viewed_and_planned(kind, qwen3):
     printed("view", "run")
     shown = explored(StoredRun("run"), [group])[0]["trees"][0]["nodes"][1]
     assert shown["calls"] == (["double"] * 2 if kind == "chat" else [])
-    assert shown.get("context_kept") == (None if kind == "chat" else len(root.observation_ids))
+    assert shown.get("rewrite", {}).get("kept") == (None if kind == "chat" else len(root.observation_ids))
 
     Path("run/summary.json").write_text("{")
     assert "no checkpoint to go on from" in refusal_of("plan", "r.yaml", "run.dir=run")

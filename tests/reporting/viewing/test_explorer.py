@@ -197,6 +197,7 @@ def test_an_id_finds_its_node_even_in_a_fold_and_an_address_that_is_not_held_say
     expect_chosen(page, "1.1.0")
 
 
+@pytest.mark.slow
 def test_the_filter_for_wrong_answers_greys_the_other_paths_and_no_wrong_one_is_grey(visit):
     page = visit("search", "#tab=Trees&group=2")
 
