@@ -73,18 +73,22 @@ class Evaluator:
     async def _evaluate(
         self, store: ActorHandle[WeightStore], step: int, splits: list[str]
     ) -> dict[str, list[Prediction]]:
-        if "test" in splits:
-            self._display.status(f"Evaluating step {step}")
         await self._roles.job.until_served()
         self._since = time.monotonic()
         problems = [problem for split in splits for problem in self._splits[split]]
         choose = partial(self._choose_generators, step)
+
+        def show(done: int) -> None:
+            self._display.progress(f"Evaluating step {step}: {done}/{len(problems)} questions")
+
         predictions = await ask_generators(
-            self._roles, step, problems, choose, lambda names: store.reserve.remote(step, names)
+            self._roles, step, problems, choose, lambda names: store.reserve.remote(step, names), show
         )
         self._spent_s, self._since = self.take_seconds(), None
         if judge := self._roles.job.served.get("llm_judge"):
+            self._display.progress(f"Judging the answers of step {step}")
             predictions = await self._task.judge(judge, predictions)
+        self._display.progress("")
         found = {}
         for split in splits:
             count = len(self._splits[split])
@@ -108,10 +112,12 @@ async def ask_generators(
     problems: list[Problem],
     choose: Callable[[list[str]], list[str]] = list,
     reserve: Callable[[list[str]], object] = list,
+    show: Callable[[int], object] = int,
 ) -> list[Prediction]:
     """Return a prediction for each problem, in order, from one version of the weights.
 
     `choose` picks among the ready generators. `reserve` is told which must stay at that version.
+    `show` is told how many problems are answered.
     """
     pool, recipe, what = roles.pool, roles.layout.recipe, f"the evaluation of step {version}"
     concurrency = recipe.eval.concurrency or recipe.generator.max_groups
@@ -122,6 +128,7 @@ async def ask_generators(
     reserved, deadline = None, time.monotonic() + recipe.run.timeout_s
     try:
         while running or not queue.is_empty:
+            show(len(predictions))
             chosen = choose([name for name in pool.state.ready if name not in lost])
             for name, each in queue.deal(chosen):
                 method: Any = pool.actor(name).evaluate.options(name=f"evaluate step {version}")

@@ -120,10 +120,14 @@ class Pipeline:
             self._claim.check()
             self._has_learner_event.set()
             match event:
+                case Status(text, is_frequent=True):
+                    self._display.progress(text)
                 case Status(text):
                     self._display.status(text)
                 case Stepped(0, metrics):
                     self._record.add_step(0, metrics)
+                    self._display.progress("")
+                    self._display.status("Training")
                 case Stepped(step, metrics, traces):
                     await self._record_drops()
                     self._record.add_traces(traces)

@@ -47,6 +47,7 @@ class Status:
     """An event with a line of progress to display."""
 
     text: str
+    is_frequent: bool = False  # whether a log may leave it out
 
 
 @dataclass(frozen=True)

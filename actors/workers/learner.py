@@ -1,5 +1,6 @@
 """The training loop, as each of Ray Train's workers runs it."""
 
+import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -129,8 +130,12 @@ class LearnerWorker:
         self._activity("warming up")
         episodes = self._get("the demonstrations", self._links.queue.demonstrations.remote())
         self._send_event(Status(f"Warm start on {len(episodes)} demonstrations"))
+        config, losses = self._recipe.warm_start, []
+        updates = config.epochs * math.ceil(len(episodes) / config.batch_size)
         with self._computing():
-            losses = list(self._learner.warm_start(episodes, self._recipe.warm_start, self._recipe.run.seed))
+            for loss in self._learner.warm_start(episodes, config, self._recipe.run.seed):
+                losses.append(loss)
+                self._send_event(Status(f"update {len(losses)}/{updates}  loss {loss:.3f}", is_frequent=True))
         return {
             "warm_start/demonstrations": len(episodes),
             "warm_start/first_loss": losses[0],

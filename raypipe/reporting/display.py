@@ -8,9 +8,11 @@ from datetime import timedelta
 from typing import IO, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, RenderableColumn, TextColumn
+from rich.spinner import Spinner
 
 from raypipe.evaluation.metrics import COSTS, Metric, relevant
+from raypipe.reporting.heartbeat import Heartbeat
 
 _RECENT_STEPS = 20
 
@@ -43,13 +45,16 @@ def counting(what: str, total: int) -> Iterator[Callable[[], None]]:
 class Display:
     """A run's progress bar and messages. Use it as a context manager."""
 
-    def __init__(self, stream: IO[str], steps: int) -> None:
+    def __init__(self, stream: IO[str], steps: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._console = Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._is_live = self._console.is_interactive
         self._steps = steps
+        self._status = self._activity = "Starting"
+        self._detail = ""
+        self.heartbeat = Heartbeat(self.note, self._activity, clock)
         self._step_ends: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._progress = Progress(
-            SpinnerColumn(),
+            RenderableColumn(Spinner("dots", style="progress.spinner")),  # It turns on once the bar is full.
             BarColumn(bar_width=12),
             MofNCompleteColumn(),
             TextColumn("{task.description}", markup=False),
@@ -63,22 +68,38 @@ class Display:
     def __enter__(self) -> Self:
         if self._is_live:
             self._progress.start()
+        else:
+            self.heartbeat.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._is_live:
             self._progress.stop()
+        else:
+            self.heartbeat.stop()
 
     def note(self, text: str) -> None:
         """Print a permanent line."""
+        self.heartbeat.heard()
         self._console.print(text)
 
     def status(self, text: str) -> None:
         """Show the current activity: beside the live bar, or else on a line of its own."""
-        if self._is_live:
-            self._progress.update(self._task, description=text)
-        else:
+        self._status = self._activity = text
+        self._refresh()
+        if not self._is_live:
             self.note(text)
+
+    def progress(self, text: str) -> None:
+        """Show how far a long piece of work has got, or with "" that it is over. A log gets few of these."""
+        self._detail = text
+        self._refresh()
+        if text and not self._is_live and self.heartbeat.silence() >= 0.5:
+            self.note(text)
+
+    def _refresh(self) -> None:
+        self.heartbeat.activity = self._detail or self._activity
+        self._progress.update(self._task, description=f"{self._status}  {self._detail}".rstrip())
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
         """Show a finished training step, with its reward, the time left and the bottleneck."""
@@ -92,6 +113,8 @@ class Display:
         text = f"reward {metrics['reward/mean']:.2f}  {left} left  bottleneck: {bottleneck(metrics)}"
         self._progress.update(self._task, completed=step)
         self.status(text if self._is_live else f"step {step}/{self._steps}  {text}")
+        self._activity = f"Working on step {step + 1}" if step < self._steps else "Finishing"
+        self._refresh()
 
     def advance(self, done: int, text: str) -> None:
         """Move the bar to `done`, and show `text` as the status."""

@@ -1,10 +1,13 @@
 import io
+import itertools
+import queue
 
 import pytest
 
 from raypipe.commands.closing import closing_words
 from raypipe.config.loading import load_recipe
 from raypipe.reporting.display import Display, bottleneck
+from raypipe.reporting.heartbeat import Heartbeat
 from raypipe.store.directory import RunDirectory
 
 STAGES = {"time/generation_s": 3, "time/tools_s": 1, "time/judging_s": 0, "time/evaluating_s": 0}
@@ -62,3 +65,29 @@ def test_the_closing_words_claim_only_what_the_interval_shows():
     words = closing_words(summary, load_recipe("quickstart"), "quickstart")
     assert "0.400 -> 0.500  no clear change" in words
     assert "0.500 -> 0.700  improved" in words
+
+
+def test_a_log_gets_few_lines_of_progress_and_is_never_silent_for_long():
+    now, stream = [0], io.StringIO()
+    display, said = Display(stream, steps=7, clock=lambda: now[0]), {}
+    for now[0] in range(1, 36_001):
+        if now[0] <= 20:
+            display.progress(f"update {now[0]}")
+        elif now[0] == 21:
+            display.progress("")
+            display.step(1, METRICS)
+        display.heartbeat.beat()
+        if stream.tell():
+            said[now[0]] = stream.getvalue()
+            stream.seek(stream.truncate(0))
+    assert list(said)[:6] == [6, 12, 18, 21, 33, 45]
+    assert (said[12], said[33]) == ("update 12\n", "Still going after 0:00:33. Working on step 2\n")
+    early = [second for second in said if second < 700]
+    assert max(after - before for before, after in itertools.pairwise(early)) <= 15
+    assert len(said) < 300  # in ten hours
+
+
+def test_the_heartbeat_speaks_while_the_main_thread_waits():
+    lines, times = queue.Queue(), itertools.count(step=20)
+    with Heartbeat(lines.put, "Starting Ray", lambda: next(times)):
+        assert lines.get(timeout=60).endswith("Starting Ray")
