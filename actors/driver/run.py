@@ -1,13 +1,16 @@
 """A whole job: check the inputs, start Ray, do the work, and record how it ended."""
 
+import sys
 import traceback
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from actors.runtime.cluster import connect, is_local, prepare_environment
 from actors.runtime.failures import explained_cause
 from actors.runtime.interruption import Interruption
 from raypipe.commands import capacity
+from raypipe.commands.host_memory import memory_warnings
 from raypipe.config.recipe import Recipe
 from raypipe.launch.earlier import EarlierRun, has_records
 from raypipe.launch.inputs import Inputs, load_inputs
@@ -15,6 +18,7 @@ from raypipe.launch.layout import lay_out, this_machine
 from raypipe.launch.record import RunRecord
 from raypipe.launch.resuming import check_same_run, find_fork, is_done
 from raypipe.reporting.display import Display
+from raypipe.reporting.heartbeat import Heartbeat
 from raypipe.reporting.logs import redirect_to_log
 from raypipe.reporting.mirrors import make_mirrors, mirror_warnings
 from raypipe.reporting.tracking import Tracker
@@ -32,8 +36,16 @@ def run_recipe(recipe: Recipe, in_process: bool = False) -> dict[str, Any]:
 
     With `in_process`, the same roles all run in this process, and no Ray is started.
     """
+    with Heartbeat(
+        partial(print, file=sys.stderr, flush=True), "Checking the data and the model"
+    ) as heartbeat:
+        return _run(recipe, in_process, heartbeat)
+
+
+def _run(recipe: Recipe, in_process: bool, heartbeat: Heartbeat) -> dict[str, Any]:
     prepare_environment()
     inputs = load_inputs(recipe, is_local())
+    heartbeat.activity = "Opening the run directory and MLflow"
     location = inputs.directory.folder.location
     if is_new := not has_records(location):
         find_fork(recipe.run)
@@ -51,6 +63,7 @@ def run_recipe(recipe: Recipe, in_process: bool = False) -> dict[str, Any]:
             record.fill_in()
             record.close("finished")
         else:
+            heartbeat.stop()  # The display has its own.
             _train(inputs, record, claim, in_process)
     return record.summary
 
@@ -95,6 +108,7 @@ def supervise(work: Work, inputs: Inputs, record: RunRecord, total: int, in_proc
             display.note(f"Run directory: {record.summary['dir']}")
             for warning in inputs.warnings:
                 display.note(f"Warning: {warning}")
+            _warn_of_memory(inputs, display, in_process)
             finished = (_in_process if in_process else _on_ray)(work, inputs, record, display, interruption)
         except (KeyboardInterrupt, SystemExit):  # A second signal, or a SIGTERM that Ray's handler took.
             finished = False
@@ -109,18 +123,35 @@ def supervise(work: Work, inputs: Inputs, record: RunRecord, total: int, in_proc
         raise KeyboardInterrupt
 
 
+def _warn_of_memory(inputs: Inputs, display: Display, in_process: bool) -> None:
+    if inputs.train and (in_process or is_local()):
+        for warning in memory_warnings(lay_out(inputs.recipe, this_machine(), can_grow=False), in_process):
+            display.note(f"Warning: {warning}")
+
+
 def _on_ray(
     work: Work, inputs: Inputs, record: RunRecord, display: Display, interruption: Interruption
 ) -> bool:
     display.status("Starting Ray")
-    with connect(_object_store_bytes(inputs)) as dashboard:
+    with connect(_object_store_bytes(inputs), _preloaded(inputs)) as dashboard:
         interruption.listen()  # Ray's core has installed its own signal handler.
         from actors.driver.ray_job import RayJob
 
         if dashboard:
             display.note(f"Ray dashboard: {dashboard} (`ray get-auth-token` prints its token)")
         job = RayJob(inputs, record.summary["ray_name"], display, owns_cluster=dashboard is not None)
-        return not interruption.is_requested and job.run(lambda: work(job), interruption)
+        try:
+            return not interruption.is_requested and job.run(lambda: work(job), interruption)
+        finally:
+            display.progress("Shutting down")
+
+
+def _preloaded(inputs: Inputs) -> list[str]:
+    """Return the modules that a private Ray's workers share. CUDA and vLLM do not survive a fork."""
+    if sys.platform != "linux" or this_machine()["GPU"] or inputs.recipe.generator.engine == "vllm":
+        return []
+    learning = ["deepspeed", "actors.workers.learner"] if inputs.train else []
+    return ["raypipe.engines.choice", *learning, "actors.driver.roles", "actors.serve.replica"]
 
 
 def _object_store_bytes(inputs: Inputs) -> int | None:

@@ -19,6 +19,12 @@ from raypipe.util.errors import InputError
 OBJECT_STORE = "object_store_memory"  # Ray's name for a node's object store, as a resource.
 _LARGE_CARD = 80 * 2**30
 _SMALL_MODEL_BYTES = 0.3e9  # Up to this size on disk, Ray's default store holds every version.
+_CGROUP = Path("/sys/fs/cgroup")
+# For each version of cgroups: the file with the limit, and the uses of memory that cannot be reclaimed.
+_CGROUP_FILES = {
+    "memory.max": ("anon", "shmem"),
+    "memory/memory.limit_in_bytes": ("total_rss", "total_shmem"),
+}
 
 
 def size_unless_small(recipe: Recipe) -> ModelSize | None:
@@ -32,7 +38,7 @@ def private_store_bytes(recipe: Recipe, model: ModelSize) -> int:
 
     It takes at most half of the free memory, and no more than /dev/shm holds.
     """
-    free, shared = _free_memory(), 0.95 * _free_shared_memory()
+    free, shared = free_memory(), 0.95 * _free_shared_memory()
     default = min(0.3 * free, 200e9, max(10e9, shared))
     largest = min(0.5 * free, shared)
     return int(max(default, min(_wanted(recipe, model, has_learner=True), largest)))
@@ -105,12 +111,15 @@ def _small_store(layout: Layout, model: ModelSize, cluster: Cluster) -> str:
     )
 
 
-def _free_memory() -> float:
-    """Return the bytes that are free, within any limit of this container."""
+def free_memory() -> float:
+    """Return the bytes that are free, within what is left of any limit of this container."""
     free: float = psutil.virtual_memory().available
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+    for file, uses in _CGROUP_FILES.items():
         with suppress(OSError, ValueError):  # With no limit, the file says "max".
-            free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()))
+            limit = int((_CGROUP / file).read_text())
+            lines = (_CGROUP / file).with_name("memory.stat").read_text().splitlines()
+            used = sum(int(size) for name, size in map(str.split, lines) if name in uses)
+            free = min(free, max(0, limit - used))
     return free
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from raypipe.config.recipe import Recipe
 from raypipe.models.memory import LIGHT_PROCESS_BYTES, PROCESS_BYTES, Memory, ModelSize, on_device
+from raypipe.models.shapes import kv_elements_per_token, layer_configs
 from raypipe.tasks.families import make_task
 
 _PUBLISHED_VERSIONS = 4  # The newest, one on its way in, and two that await evaluation.
@@ -25,8 +26,6 @@ def stored_bytes(model: ModelSize, has_learner: bool) -> int:
 
 def generator_memory(recipe: Recipe, model: ModelSize) -> Memory:
     """Estimate a generator. On a GPU this is a minimum, since an engine fills `generator.gpu_memory`."""
-    from raypipe.models.architectures import kv_elements_per_token  # It imports torch, which is slow.
-
     cache = recipe.generator.cache_tokens * kv_elements_per_token(model.config)
     copied = model.adapted_experts if recipe.generator.engine == "torch" else 0
     held = (model.parameters + copied + cache) * model.element_bytes / recipe.generator.tensor_parallel
@@ -38,8 +37,6 @@ def generator_memory(recipe: Recipe, model: ModelSize) -> Memory:
 
 def learner_memory(recipe: Recipe, model: ModelSize) -> Memory:
     """Estimate one learner rank: its weights, gradients, optimizer state, activations and snapshots."""
-    from raypipe.models.architectures import layer_configs
-
     config, ranks, layers = recipe.learner, recipe.learner.workers, layer_configs(model.config)
     copies = 2 if recipe.loss.kl and not recipe.model.lora else 1
     weights = copies * model.parameters * model.element_bytes / (ranks if config.zero == 3 else 1)
@@ -65,20 +62,24 @@ def learner_memory(recipe: Recipe, model: ModelSize) -> Memory:
 
 def driver_memory(recipe: Recipe, model: ModelSize) -> Memory:
     """Estimate the driver's node: the driver, the light actors, the tools and the object store."""
-    light = 8 + recipe.tools.workers + recipe.judges.workers
     stored = stored_bytes(model, has_learner=False) + recipe.flow.max_queue_bytes
     services = make_task(recipe).services().values()
     in_tools = recipe.tools.workers * sum(each.memory().host for each in services if not each.resources())
-    return Memory(PROCESS_BYTES + light * LIGHT_PROCESS_BYTES + stored + in_tools)
+    return Memory(PROCESS_BYTES + light_bytes(recipe) + stored + in_tools)
+
+
+def light_bytes(recipe: Recipe) -> float:
+    """Return the memory of Ray's own processes, and of the actors that hold no model."""
+    return (8 + recipe.tools.workers + recipe.judges.workers) * LIGHT_PROCESS_BYTES
 
 
 def _merges_for_vllm(recipe: Recipe, model: ModelSize) -> bool:
     """Return whether a generator keeps the base model on the host, to merge each adapter into it."""
-    from raypipe.engines.vllm_weights import vllm_applies_adapter
-    from raypipe.models.loading import load_meta_model
-
     if not (recipe.model.lora and recipe.generator.engine == "vllm"):
         return False
+    from raypipe.engines.vllm_weights import vllm_applies_adapter  # These import torch, which is slow.
+    from raypipe.models.loading import load_meta_model
+
     precision = "bf16" if model.element_bytes == 2 else "fp32"
     here = recipe.model.model_copy(update={"device": "cpu", "precision": precision})  # It may have no GPU.
     return not vllm_applies_adapter(here, load_meta_model(here))

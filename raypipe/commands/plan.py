@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from raypipe.commands import capacity, memory
+from raypipe.commands.host_memory import memory_warnings
 from raypipe.config.recipe import Recipe
 from raypipe.launch.earlier import has_records
 from raypipe.launch.inputs import check_learner_plugins, keep_earlier_rules, load_data, load_plugins
@@ -82,6 +83,8 @@ def make_plan(recipe: Recipe, cluster: Cluster | None = None) -> dict[str, Any]:
         check("gpus", partial(_gpus, layout, model, cluster, warnings))
     if model:
         check("weights", partial(_object_store, layout, model, cluster, warnings))
+    if model and cluster and cluster.is_local and needs.keys() == services.keys():
+        warnings += memory_warnings(layout)
     return {
         "ok": all(each["ok"] for each in checks.values()),
         "device": recipe.model.device,

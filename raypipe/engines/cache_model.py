@@ -11,7 +11,8 @@ from torch import Tensor
 from raypipe.engines.admission import Reservations, SeparateReservations
 from raypipe.engines.backend import Backend, ServedModel, Step, Stream
 from raypipe.engines.cache_batching import has_keys, join_rows, state_bytes
-from raypipe.models.architectures import decoder_of, kv_elements_per_token, plain_attention
+from raypipe.models.architectures import decoder_of, plain_attention
+from raypipe.models.shapes import kv_elements_per_token
 
 _CACHE_ARGUMENTS = ("past_key_values", "cache_params", "state")
 

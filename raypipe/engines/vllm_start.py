@@ -14,10 +14,11 @@ from pydantic import ValidationError
 from transformers import PretrainedConfig
 
 from raypipe.config.roles import GeneratorConfig, ModelConfig
-from raypipe.models.architectures import has_only_attention, is_multimodal, kv_elements_per_token
+from raypipe.models.architectures import has_only_attention, is_multimodal
 from raypipe.models.configs import model_class
 from raypipe.models.hub import fetch_model
 from raypipe.models.loading import pick_device, pick_dtype
+from raypipe.models.shapes import kv_elements_per_token
 from raypipe.util.errors import InputError, first_line
 from raypipe.util.reaper import Reaper
 

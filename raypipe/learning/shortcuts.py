@@ -10,13 +10,8 @@ from torch.utils import _triton
 from transformers import PreTrainedModel
 
 from raypipe.learning.packing import Batching, Pack, Path, pack_paths
-from raypipe.models.architectures import (
-    has_biases,
-    has_only_attention,
-    head_dim,
-    layer_configs,
-    plain_attention,
-)
+from raypipe.models.architectures import has_biases, has_only_attention, plain_attention
+from raypipe.models.shapes import head_dim, layer_configs
 from raypipe.models.trial import fault_of, trial_paths
 
 _MIN_FLEX_HEAD_DIM = 16

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from raypipe.models.hub import fetch_config
+from raypipe.models.shapes import layer_configs
 from raypipe.util.errors import InputError
 
 _COMMON = ("llama", "mistral", "qwen2", "qwen3")
@@ -14,7 +15,7 @@ _SIZES = ("num_attention_heads", "num_key_value_heads", "max_position_embeddings
 
 def check_model(name: str, context_tokens: int, tensor_parallel: int = 1) -> None:
     """Raise InputError unless this is a causal language model that fits the context and the parallelism."""
-    layers = _common_layers(name) or _layers(name)
+    layers = common_layers(name) or _layers(name)
     for layer in layers:
         heads = getattr(layer, "num_attention_heads", None) or 0
         kv_heads = getattr(layer, "num_key_value_heads", None) or heads
@@ -27,7 +28,7 @@ def check_model(name: str, context_tokens: int, tensor_parallel: int = 1) -> Non
             raise InputError(f"{name} has {positions} positions. Set env.max_context_tokens to that or less.")
 
 
-def _common_layers(name: str) -> list[Any] | None:
+def common_layers(name: str) -> list[Any] | None:
     """Return the config of a common, plain model's layers, or None. Avoids transformers' slow import."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         values = json.loads((fetch_config(name) / "config.json").read_bytes())
@@ -38,7 +39,6 @@ def _common_layers(name: str) -> list[Any] | None:
 
 
 def _layers(name: str) -> list[Any]:
-    from raypipe.models.architectures import layer_configs
     from raypipe.models.configs import stored_config
 
     config = stored_config(name)

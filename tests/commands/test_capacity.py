@@ -19,7 +19,7 @@ def planned(tmp_path, monkeypatch):
         for module in (plan, capacity):
             monkeypatch.setattr(module, "this_machine", lambda: {"CPU": 96, "GPU": gpus})
         monkeypatch.setattr(capacity, "card_bytes", lambda: card)
-        monkeypatch.setattr(capacity, "_free_memory", lambda: free)
+        monkeypatch.setattr(capacity, "free_memory", lambda: free)
         monkeypatch.setattr(capacity, "_free_shared_memory", lambda: shared)
         monkeypatch.setattr(nvidia, "driver_cuda", lambda: driver)
         monkeypatch.setattr(nvidia, "_built_for", lambda: {"torch": 13})
@@ -62,7 +62,7 @@ def test_a_division_that_the_cards_cannot_hold_fails_and_the_users_own_is_only_w
 def test_a_private_object_store_grows_past_rays_default_to_hold_five_versions_and_the_queue(planned):
     result = planned(free=200e9)  # Ray would take 60 GB.
     assert f"has {1.05 * (5 * WEIGHTS + 4e9) / 1e9:.1f} GB" in result["checks"]["weights"]["detail"]
-    assert result["warnings"] == []
+    assert not any("object store" in warning for warning in result["warnings"])
 
 
 def test_a_small_shared_memory_fails_the_plan(planned):

@@ -65,7 +65,7 @@ class JudgeService(Service):
         if config.url:
             return Memory(LIGHT_PROCESS_BYTES)
         # Imported late, since they import torch.
-        from raypipe.models.architectures import kv_elements_per_token
+        from raypipe.models.shapes import kv_elements_per_token
         from raypipe.services.judging.local import CACHE_TOKENS
 
         model = model_size(ModelConfig(name=config.model, device=config.device))
