@@ -63,6 +63,12 @@ def one_rank():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 
 
+@pytest.fixture(autouse=True)
+def enough_memory(monkeypatch):
+    """Keeps a test's warnings from depending on the memory that this machine has free."""
+    monkeypatch.setattr("raypipe.commands.host_memory.available_memory", lambda: float("inf"))
+
+
 @pytest.fixture
 def no_ray(monkeypatch):
     """Makes `train` and `eval` run their whole job in this process."""

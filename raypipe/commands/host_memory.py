@@ -24,7 +24,7 @@ def memory_warnings(layout: Layout, in_process: bool = False) -> list[str]:
         for section, role in layout.served.items()
     )
     needed = _needed(recipe, in_process)
-    free = capacity.free_memory() + psutil.Process().memory_info().rss  # The estimate includes this process.
+    free = available_memory()
     if needed + served <= free:
         return []
     savings = [(needed - _needed(other, in_process), setting) for setting, other in _smaller(recipe)]
@@ -39,6 +39,11 @@ def memory_warnings(layout: Layout, in_process: bool = False) -> list[str]:
         "available, so it may be slow or be killed. Close other programs, raise any container's limit, or "
         f"choose a smaller model.name.{keys}"
     ]
+
+
+def available_memory() -> float:
+    """Return the bytes that a run may take. The estimate includes this process, and so does this."""
+    return capacity.free_memory() + psutil.Process().memory_info().rss
 
 
 def _needed(recipe: Recipe, in_process: bool) -> float:

@@ -62,7 +62,7 @@ def test_a_division_that_the_cards_cannot_hold_fails_and_the_users_own_is_only_w
 def test_a_private_object_store_grows_past_rays_default_to_hold_five_versions_and_the_queue(planned):
     result = planned(free=200e9)  # Ray would take 60 GB.
     assert f"has {1.05 * (5 * WEIGHTS + 4e9) / 1e9:.1f} GB" in result["checks"]["weights"]["detail"]
-    assert not any("object store" in warning for warning in result["warnings"])
+    assert result["warnings"] == []
 
 
 def test_a_small_shared_memory_fails_the_plan(planned):

@@ -22,7 +22,7 @@ def test_the_quick_size_is_that_of_the_model_itself(tmp_path, shape, lora):
 
 def test_the_warning_has_the_plans_total_and_each_key_saves_what_it_says(tmp_path, monkeypatch):
     monkeypatch.setattr(plan, "_model", lambda _: "")
-    monkeypatch.setattr(capacity, "free_memory", lambda: 1e9)
+    monkeypatch.setattr(host_memory, "available_memory", lambda: 1e9)
     settings = [f"model.name={save_shape('qwen2.5-1.5b', tmp_path)}", "model.device=cpu"]
 
     def planned(*overrides):
@@ -34,7 +34,7 @@ def test_the_warning_has_the_plans_total_and_each_key_saves_what_it_says(tmp_pat
     assert float(re.search(r"about ([\d.]+) GB", warning)[1]) == pytest.approx(total, abs=0.3)
     setting, saved = re.search(r"(model.lora\S+) saves ([\d.]+) GB", warning).groups()
     assert total - planned(setting)[0] == pytest.approx(float(saved), abs=0.3)
-    monkeypatch.setattr(capacity, "free_memory", lambda: (total + 1) * 1e9)
+    monkeypatch.setattr(host_memory, "available_memory", lambda: (total + 1) * 1e9)
     assert not host_memory.memory_warnings(lay_out(load_recipe("quickstart", settings), {"CPU": 2}, False))
 
 
