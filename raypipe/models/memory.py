@@ -69,9 +69,8 @@ def quick_size(config: ModelConfig) -> ModelSize:
     )
     text = SimpleNamespace(per_layer_config=[layer] * depth)
     shape = SimpleNamespace(get_text_config=lambda: text)
-    return ModelSize(
-        shape, whole + adapter, adapter or whole, 2 if is_half else 4, embeddings, sides * hidden
-    )
+    in_layer = sides * hidden + adapter // depth
+    return ModelSize(shape, whole + adapter, adapter or whole, 2 if is_half else 4, embeddings, in_layer)
 
 
 def _cpu_has_bf16() -> bool:
