@@ -1,5 +1,5 @@
 # BAPO on the sample world, where a quarter of the people are missing from the corpus. Sized for a CPU.
-extends: quickstart
+extends: two-hops
 run:
   steps: 32
 data:

@@ -1,6 +1,6 @@
 # The sample world made harder. 3 in 11 questions need three searches and 5 need two, and each search also
 # finds a passage that answers nothing.
-extends: quickstart
+extends: two-hops
 run:
   steps: 10
 data:

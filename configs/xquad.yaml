@@ -1,6 +1,6 @@
 # Tree-GRPO on real one-hop questions, sized for two CPU cores. First:
 #   raypipe data prepare xquad.en.json --out data/xquad
-extends: quickstart
+extends: two-hops
 run:
   steps: 60
 data:
