@@ -148,7 +148,8 @@ def _on_ray(
 
 def _preloaded(inputs: Inputs) -> list[str]:
     """Return the modules that a private Ray's workers share. CUDA and vLLM do not survive a fork."""
-    if sys.platform != "linux" or this_machine()["GPU"] or inputs.recipe.generator.engine == "vllm":
+    engines = [each.engine for each in (inputs.recipe.generator, inputs.recipe.llm_judge) if each]
+    if sys.platform != "linux" or this_machine()["GPU"] or "vllm" in engines:
         return []
     learning = ["deepspeed", "actors.workers.learner"] if inputs.train else []
     return ["raypipe.engines.choice", *learning, "actors.driver.roles", "actors.serve.replica"]

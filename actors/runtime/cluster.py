@@ -4,8 +4,8 @@ import gc
 import os
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -24,6 +24,7 @@ _LOCAL_DEFAULTS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Binds to loopback, on any system.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_AUTO_CONNECT": "0",  # Otherwise a Serve thread starts another Ray after ours has ended.
+    "RAY_worker_niceness": "0",  # At Ray's 15, any other busy process would take nearly all of a core.
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
     "TOKENIZERS_PARALLELISM": "false",
@@ -48,10 +49,11 @@ def prepare_environment() -> None:
 
 
 @contextmanager
-def connect(object_store_bytes: int | None = None) -> Iterator[str | None]:
+def connect(object_store_bytes: int | None = None, preloaded: Sequence[str] = ()) -> Iterator[str | None]:
     """Connect to Ray for the block. Yield the dashboard's address if this started the cluster, or None.
 
-    `object_store_bytes` applies only to a cluster that is started here. If None, Ray chooses.
+    The arguments apply only to a cluster that is started here. If `object_store_bytes` is None, Ray chooses.
+    If there are `preloaded` modules, its workers are forked from a process that has imported them.
     """
     prepare_environment()
     import ray
@@ -66,9 +68,12 @@ def connect(object_store_bytes: int | None = None) -> Iterator[str | None]:
         finally:
             ray.shutdown()
         return
-    reaper = Reaper()
+    from actors.runtime.forking import forked_workers
+    from actors.runtime.placement import ALLOCATOR
+
+    reaper, launcher = Reaper(), forked_workers(preloaded, ALLOCATOR) if preloaded else nullcontext()
     try:
-        with _block_plain_http(), reaper.marking():
+        with _block_plain_http(), reaper.marking(), launcher:
             context = _init(
                 address="local",
                 include_dashboard=True,

@@ -58,6 +58,14 @@ def signals_left_to_us() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def worker_launcher(script: str) -> Iterator[str]:
+    """Have `ray.init` start workers with a script of ours, and yield the path of its own."""
+    usual = _private("ray._private.workers.setup_worker", "__file__")
+    with _replaced("ray._private.ray_constants", "SETUP_WORKER_FILENAME", script):
+        yield usual
+
+
 def bind_replica_to(address: str) -> None:
     """Make this Serve replica open its gRPC port on one address. Serve would use all, and has no setting."""
     build_address = _private("ray._common.network_utils", "build_address")
