@@ -55,12 +55,28 @@ def place_frozen(scorer: Scorer, config: LearnerConfig) -> Callable[..., tuple[T
     return make_engine(scorer, config, None) if config.zero == 3 else scorer.to(scorer.device)
 
 
+def needs_zero(scorer: Scorer, config: LearnerConfig) -> bool:
+    """Return whether ZeRO has any work. On one CPU rank in fp32 it only copies the weights and the gradient.
+
+    A deterministic run keeps it all the same, since its sums are in another order.
+    """
+    is_alone = dist.get_world_size() == 1 and scorer.device == "cpu" and scorer.model.dtype == torch.float32
+    return (
+        not is_alone
+        or config.zero > 1
+        or config.offload != "none"
+        or torch.are_deterministic_algorithms_enabled()
+    )
+
+
 def make_engine(
     scorer: Scorer, config: LearnerConfig, adam: torch.optim.Optimizer | None
 ) -> "DeepSpeedEngine":
     """Return the DeepSpeed engine that runs the scorer, and trains it if there is an optimizer."""
     deepspeed = import_deepspeed(scorer.device)
     settings = _settings(config, scorer.device, scorer.model.dtype, is_trained=adam is not None)
+    if not needs_zero(scorer, config):  # `ZeroOptimizer.step` then clips the gradient.
+        settings |= {"zero_optimization": {"stage": 0}, "gradient_clipping": 0}
     buffers = {name: buffer.clone() for name, buffer in scorer.named_buffers()}
     if config.zero == 3:
         for parameter in filter(is_sharded, scorer.parameters()):  # Drop the shapes that `placement` kept.

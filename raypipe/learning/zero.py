@@ -14,7 +14,14 @@ from torch import Tensor
 from raypipe.config.roles import LearnerConfig
 from raypipe.learning.packing import WEIGHTLESS, Pack, pack_paths
 from raypipe.learning.scorer import Scorer
-from raypipe.learning.sharding import gathered, import_deepspeed, is_sharded, make_engine, overwrite
+from raypipe.learning.sharding import (
+    gathered,
+    import_deepspeed,
+    is_sharded,
+    make_engine,
+    needs_zero,
+    overwrite,
+)
 from raypipe.util.errors import InputError
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -32,7 +39,9 @@ class ZeroOptimizer:
         )
         self.engine = make_engine(scorer, config, self._adam)
         self._zero_utils = import_deepspeed(self._device).utils
-        if dist.get_world_size() == 1 and type(self.engine.optimizer).__name__ == "BF16_Optimizer":
+        self._is_plain, self._grad_clip = not needs_zero(scorer, config), config.grad_clip
+        is_bf16 = type(self.engine.optimizer).__name__ == "BF16_Optimizer"
+        if dist.get_world_size() == 1 and (is_bf16 or self._is_plain):
             self.engine.enable_backward_allreduce = False  # On one rank it only copies the gradient twice.
 
     def forward(
@@ -49,6 +58,8 @@ class ZeroOptimizer:
         """Apply the gradient and return its norm. If it is not finite, change nothing and return None."""
         for group in self._adam.param_groups:
             group["lr"] = lr
+        if self._is_plain:
+            return self._plain_step()
         self.engine.step()
         # After a skipped step, stage 3 still reports the previous step's norm.
         norm = float(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.inf
@@ -113,10 +124,23 @@ class ZeroOptimizer:
                 self._zero_utils.safe_set_full_fp32_param(parameter, value)
                 overwrite(parameter, value)
                 missing.remove(name)
+            elif self._is_plain:
+                self._adam.state[parameter][kind].copy_(value)
             else:
                 self._zero_utils.safe_set_full_optimizer_state(parameter, value, kind)
         if missing:
             raise InputError(f"The checkpoint is of another model: it lacks {min(missing)}.")
+
+    def _plain_step(self) -> float | None:
+        """Step as ZeRO would: clip the gradient, skip it if not finite, and update unused weights too."""
+        for parameter in self._parameters.values():
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        norm = float(torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._grad_clip))
+        if not math.isfinite(norm):
+            self._adam.zero_grad()
+            return None
+        self.engine.step()
+        return norm
 
     def _updates(self) -> int:
         return max((int(state["step"]) for state in self._adam.state.values() if state), default=0)
@@ -124,8 +148,13 @@ class ZeroOptimizer:
     def _gather(self, name: str) -> Iterator[tuple[str, Tensor]]:
         """Yield a parameter's fp32 value and its moments, assembled from all ranks."""
         parameter = self._parameters[name]
+        moments = _MOMENTS if self._updates() else ()
+        if self._is_plain:
+            yield f"weights/{name}", parameter.detach().clone()
+            yield from ((f"{each}/{name}", self._adam.state[parameter][each].clone()) for each in moments)
+            return
         yield f"weights/{name}", self._zero_utils.safe_get_full_fp32_param(parameter)
-        for moment in _MOMENTS if self._updates() else ():
+        for moment in moments:
             yield f"{moment}/{name}", self._zero_utils.safe_get_full_optimizer_state(parameter, moment)
 
     def _local(self, name: str) -> Iterator[tuple[str, Tensor]]:
