@@ -17,6 +17,8 @@ T = TypeVar("T")
 _LOOK_EVERY_S = 0.02
 _LINGER_S = 0.15  # How long a process counts as busy after a layer, since it will probably run another.
 _MAX_HOLD_S = 3600
+_SMOOTHING = 0.05  # the weight of each new count of other programs' threads
+_TOLERANCE = 0.5  # They may use this much of a core that we also use.
 
 
 def run_in_temporary_thread(work: Callable[[], T]) -> T:
@@ -41,6 +43,7 @@ class CoreShare:
         folder.mkdir(parents=True, exist_ok=True)
         self._marker, self._cores = folder / name, cores
         self._checked_at, self._is_held = -math.inf, False
+        self._other_threads = 0.0
         self._mark_busy(0)
 
     def follow(self, model: torch.nn.Module) -> None:
@@ -76,10 +79,27 @@ class CoreShare:
             others = sum(
                 each.stat().st_mtime > now for each in self._marker.parent.iterdir() if each != self._marker
             )
-            if (threads := max(1, self._cores // (1 + others))) != torch.get_num_threads():
+            if (threads := max(1, self._free_cores(1 + others) // (1 + others))) != torch.get_num_threads():
                 torch.set_num_threads(threads)
+
+    def _free_cores(self, busy: int) -> int:
+        """Return the cores that other programs have left lately, given how many of our processes are busy.
+
+        OpenMP's threads spin while they wait for each other, so one that shares its core stalls them all.
+        """
+        others = max(0, _runnable_threads() - busy * torch.get_num_threads())
+        self._other_threads += _SMOOTHING * (others - self._other_threads)
+        # In a container, the count is of the whole host, whose other cores take them first.
+        return min(self._cores, int(max(self._cores, os.cpu_count() or 1) - self._other_threads + _TOLERANCE))
 
     def _mark_busy(self, seconds: float) -> None:
         with suppress(OSError):
             self._marker.touch()
             os.utime(self._marker, (until := time.time() + seconds, until))
+
+
+def _runnable_threads() -> int:
+    """Return how many threads of the whole machine are running or ready to, or 0 if the system cannot say."""
+    with suppress(OSError):
+        return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
+    return 0
