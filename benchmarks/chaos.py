@@ -67,7 +67,7 @@ class Run:
         self.ranks = 3 - self.ranks
         paths = os.pathsep.join(filter(None, [str(self._faults), os.environ.get("PYTHONPATH")]))
         with self._log.open("a") as log:
-            command = [sys.executable, "-m", "jobs.train", "quickstart", *self._settings]
+            command = [sys.executable, "-m", "jobs.train", "two-hops", *self._settings]
             self.driver = psutil.Popen(
                 [*command, f"learner.workers={self.ranks}"],
                 stdout=log,

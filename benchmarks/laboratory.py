@@ -29,7 +29,7 @@ from raypipe.protocols.environment import Outcome
 from raypipe.protocols.reward import Score
 from raypipe.services.base import Calls
 from raypipe.tasks.base import Task, ToolCall
-from raypipe.tasks.stateful.problems import RowReader
+from raypipe.tasks.reader import RowReader
 from raypipe.tree import Node
 
 TURNS = 16

@@ -54,7 +54,7 @@ def measure(staleness: int, seed: int, steps: int, *more: str) -> dict[str, floa
     settings += [f"flow={{max_staleness: {staleness}, groups_per_step: {GROUPS}}}", "tools.timeout_s=300"]
     settings += [f"run.seed={seed}", f"run.steps={steps}", *more]
     with tempfile.TemporaryDirectory() as scratch:
-        trained = train("quickstart", [*work.overrides(Path(scratch)), *settings], Path(scratch))
+        trained = train("two-hops", [*work.overrides(Path(scratch)), *settings], Path(scratch))
     lines, seconds = trained.steps, trained.clock[-1]
     return {
         "step_s": seconds / steps,

@@ -48,7 +48,7 @@ def measure(generators: int, steps: int, folder: str) -> dict[str, float]:
     groups, started = 2 * generators, []
     settings = [f"flow.groups_per_step={groups}", "model.device=cpu", "warm_start=null", "eval.splits=[]"]
     recipe = load_recipe(
-        "quickstart", [*settings, "run.steps=999", "run.checkpoint_every=999", "run.timeout_s=300"]
+        "two-hops", [*settings, "run.steps=999", "run.checkpoint_every=999", "run.timeout_s=300"]
     )
     RunDirectory(folder).write_config(recipe)
     layout, names = lay_out(recipe, {}, can_grow=False), [f"generator-{n}" for n in range(generators)]

@@ -24,7 +24,7 @@ from raypipe.tree_arrow import to_table
 
 
 def write_run(folder: Path, steps: int, size: int) -> None:
-    directory, recipe = RunDirectory(str(folder)), load_recipe("quickstart", [f"flow.groups_per_step={size}"])
+    directory, recipe = RunDirectory(str(folder)), load_recipe("two-hops", [f"flow.groups_per_step={size}"])
     directory.write_config(recipe)
     directory.write_tokenizer(recipe.model)
     directory.write_summary({"format": 1, "job": "train", "status": "finished", "steps": steps})

@@ -27,7 +27,7 @@ def make_model(folder: Path, layers: int) -> Recipe:
 
     from raypipe.models.tokenizer import Tokenizer
 
-    tokenizer = Tokenizer.of(load_recipe("quickstart", []).model).pretrained
+    tokenizer = Tokenizer.of(load_recipe("two-hops", []).model).pretrained
     shape = {
         "hidden_size": 1024,
         "intermediate_size": 4096,
@@ -41,7 +41,7 @@ def make_model(folder: Path, layers: int) -> Recipe:
     tokenizer.save_pretrained(folder)
     settings = [f"model={{name: {folder}, device: {device()}, precision: fp32}}", "warm_start=null"]
     engine = f"generator={{engine: {given.engine}, cache_tokens: 2048, gpu_memory: null}}"
-    return load_recipe("quickstart", [*settings, engine])
+    return load_recipe("two-hops", [*settings, engine])
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -1,36 +1,15 @@
-# Tree-GRPO on the sample world, sized for two CPU cores.
+# Tree-GRPO teaches a small model to search before it answers. It is sized for two CPU cores.
+extends: two-hops
 run:
-  steps: 16
-model:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  steps: 10
 data:
-  world: {}
-env:
-  think: false  # A model this small does better without it.
-  max_turns: 2
-  max_action_tokens: 24
-  max_observation_tokens: 96
-  max_context_tokens: 512
-expansion:
-  kind: random
-reward:
-  metric: f1
+  world:
+    people: 500
+    hops: 1
+    search_share: 0.25  # The warm start shows both forms of action, and leaves the model guessing.
 generator:
-  temperature: 1.3  # The warm start leaves the model too sure of itself to explore at 1.
-  cache_tokens: 12288
-  batch_tokens: 512
-retriever:
-  kind: bm25
-  top_k: 1
-flow:
-  groups_per_step: 8
-  max_staleness: 1
+  temperature: 1.1
 learner:
-  lr: 3e-5
-  schedule: linear
-  micro_batch_tokens: 1280
+  micro_batch_tokens: 640
 warm_start:
-  demonstrations: 64  # With 32, RL can lose the second search.
-eval:
-  every: 16
-  splits: [test]
+  epochs: 1

@@ -107,7 +107,7 @@ def _format_report(report: dict[str, Any]) -> str:
     lines.append(f"{report['passed']} of {report['n']} programs pass, on {report['problems']} problems.")
     lines += [f"pass@{k} {rate:.3f}" for k, rate in report["pass_at_k"].items()]
     if report["unscored"]:
-        lines.append(f"{report['unscored']} more are unscored, and in no figure.")
+        lines.append(f"{report['unscored']} more are unscored, and in no metric.")
     if report["unfit"]:
         lines.append(f"{report['unfit']} problems are unfit: no program for them is scored.")
     if report["without_program"]:

@@ -9,6 +9,8 @@ def tiny_overrides(model_folder, run_dir, *more):
             "run.timeout_s=300",
             "data.world.people=40",
             "data.world.towns=8",
+            "data.world.hops=2",
+            "data.world.search_share=1",
             "flow.groups_per_step=4",
         ),
         *(

@@ -1,5 +1,6 @@
 # TGPR's published setting (arXiv 2510.06878), sized for cluster.yaml by estimate: it has never been trained.
-# What the paper leaves open follows its author's later code. Give each run a run.dir under /mnt/shared.
+# We lacked the paper's full text, so some values follow its author's later code.
+# Give each run a run.dir under /mnt/shared.
 run:
   steps: 210  # five epochs of 5,374 problems
   checkpoint_every: 42

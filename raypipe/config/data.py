@@ -16,9 +16,11 @@ class WorldConfig(Section):
     people: int = Field(600, ge=20, le=20_000)
     towns: int = Field(120, ge=2, le=5_000)  # the towns that they are born in
     withheld: Share = 0.0  # the share of people who are asked about but left out of the corpus
-    hops: int = Field(2, ge=2, le=3)  # the most searches that a question needs
+    hops: int = Field(2, ge=1, le=3)  # the most searches that a question needs
     distractors: int = Field(0, ge=0, le=5)  # passages about each subject that answer nothing
     seed: NonNegativeInt = 0  # decides the names and the facts
+    # the share of the warm start's demonstrations that search first; the others answer at once
+    search_share: float = Field(1.0, ge=0, le=1)
 
 
 class FunctionsConfig(Section):

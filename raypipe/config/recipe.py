@@ -70,7 +70,7 @@ class RunConfig(Section):
     deterministic: bool = False
     restarts: NonNegativeInt = 10  # rollbacks allowed with no new checkpoint between them
     stop_on_collapse: bool = False  # whether a sign of collapse saves a checkpoint and ends the run
-    timeout_s: PositiveFloat = 3600  # the longest that any one thing is waited for
+    timeout_s: PositiveFloat = 3600  # the longest that one role waits for another
 
 
 class TrackingConfig(Section):

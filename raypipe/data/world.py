@@ -105,7 +105,7 @@ def generate_world(config: WorldConfig) -> Dataset:
     splits: dict[str, list[Problem]] = {"train": [], "validation": [], "test": []}
     for number, person in enumerate(people):
         split = held_out[number] if number < len(held_out) else "train"
-        questions = _questions(person, spouses.get(person.facts["spouse"]), towns, rng)
+        questions = _questions(person, spouses.get(person.facts["spouse"]), towns, config.hops, rng)
         for turn, (question, answer, evidence) in enumerate(questions):
             splits[split].append(Problem("world", f"{number}-{turn}", question, (answer,), evidence))
     known = [*towns.values(), *(person for number, person in enumerate(people) if number not in withheld)]
@@ -118,7 +118,7 @@ def generate_world(config: WorldConfig) -> Dataset:
 
 
 def _questions(
-    person: _Subject, spouse: _Subject | None, towns: dict[str, _Subject], rng: random.Random
+    person: _Subject, spouse: _Subject | None, towns: dict[str, _Subject], hops: int, rng: random.Random
 ) -> list[tuple[str, str, tuple[Evidence, ...]]]:
     name = person.facts["name"]
     questions: list[tuple[str, str, tuple[Evidence, ...]]] = [
@@ -136,4 +136,4 @@ def _questions(
         for fact, wordings in _TOWN_QUESTIONS.items():
             question = rng.choice(wordings).format(rng.choice(_TOWN_OF_SPOUSE).format(name))
             questions.append((question, town.facts[fact], (*so_far, town.evidence)))
-    return rng.sample(questions, _QUESTIONS_PER_PERSON)
+    return rng.sample([each for each in questions if len(each[2]) <= hops], _QUESTIONS_PER_PERSON)

@@ -23,7 +23,7 @@ def test_no_held_out_subject_is_asked_about_in_training():
         assert problem.evidence[0].title not in training
 
 
-@pytest.mark.parametrize(("hops", "distractors"), [(2, 0), (3, 1)])
+@pytest.mark.parametrize(("hops", "distractors"), [(1, 0), (2, 0), (3, 1)])
 def test_every_answer_needs_all_its_hops_and_search_finds_each(tmp_path, hops, distractors):
     world = generate_world(WorldConfig(hops=hops, distractors=distractors))
     problems = [problem for split in world.splits.values() for problem in split]

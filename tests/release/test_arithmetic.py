@@ -13,7 +13,7 @@ from tests.tiny_run import tiny_overrides
 
 CHECKOUT = Path(__file__).parents[2]
 CASES = {
-    "search": ["quickstart", "loss.kl=0.01"],
+    "search": [str(CHECKOUT / "raypipe/config/first_release/quickstart.yaml"), "loss.kl=0.01"],
     "code": ["tgpr-functions", "data={world: null, train: TRAIN, test: TEST, validation_share: 0}"],
 }
 PROBLEMS = [  # Short enough for the tiny model to learn, so that some repairs pass and some fail.
@@ -47,6 +47,7 @@ def test_a_deterministic_run_ends_with_the_releases_weights_bit_for_bit(
     runs = {}
     for name, code in {"then": tmp_path, "now": CHECKOUT}.items():
         command = [*RAYPIPE, "train", recipe, *tiny_overrides(model_folder, tmp_path / name, *settings)]
+        command.remove("data.world.search_share=1")  # It is the default, and a newer key.
         subprocess.run(command, cwd=code, env=os.environ | {"PYTHONPATH": str(code)}, check=True, timeout=400)
         runs[name] = StoredRun(str(tmp_path / name))
     (first, then), (_, now) = (

@@ -37,7 +37,7 @@ def corpus_settings(recipe: Recipe) -> dict[str, Any]:
     index, world = recipe.index, _searched_world(recipe)
     return {
         "index": index and index_name(recipe.data.corpus, index),
-        "world": world.model_dump() if world else False,
+        "world": world.model_dump(exclude={"search_share"}) if world else False,
     }
 
 

@@ -77,27 +77,31 @@ async def derive(
     config: WarmStartConfig,
     seed: int,
     matching: Matching = "unicode",
+    search_share: float = 1.0,
 ) -> list[list[Node]]:
     """Derive demonstrations from random problems.
 
     A demonstration answers only if the search tool really finds the gold evidence. One that abstains does so
     after a search that finds none of it. If the dataset has no evidence at all, a passage that holds the gold
-    answer stands in for it.
+    answer stands in for it. Only `search_share` of those that answer keep their searches.
     """
     problems = [problem for problem in problems if problem.evidence] or [
         replace(problem, evidence=(Evidence("", problem.answers[0]),)) for problem in problems
     ]
     wanted = {"answer": (config.demonstrations or 0) - config.abstentions, "abstain": config.abstentions}
     made: Counter[str] = Counter()
-    paths = []
+    paths, unfit = [], ""
     for problem in random.Random(seed).sample(problems, len(problems)):
         if (plan := await _plan(env, problem, matching)) is None or made[plan[0]] == wanted[plan[0]]:
             continue
         kind, searches = plan
+        if kind == "answer" and made[kind] >= search_share * wanted[kind]:
+            searches = []
         try:
             shown = problem if kind == "answer" else replace(problem, answers=(IDK,))
             paths.append(await play(env, Script(shown, searches)))
-        except UnfitProblem:
+        except UnfitProblem as error:
+            unfit = f" Some could not be played, because {error}."
             continue
         made[kind] += 1
         if len(paths) == config.demonstrations:
@@ -110,7 +114,7 @@ async def derive(
     raise InputError(
         f"Only {made['answer']} of {wanted['answer']} demonstrations could be derived: searching rarely "
         "finds the gold evidence or answer. Lower warm_start.demonstrations, raise retriever.top_k, or set "
-        "warm_start.file."
+        f"warm_start.file.{unfit}"
     )
 
 

@@ -65,7 +65,9 @@ class SearchTask(AnswerTask):
             return await super().demonstrations(env, scripts, problems)
         if scripts:
             return await play_all(env, scripts)
-        return await derive(env, problems, self.recipe.warm_start, self.recipe.run.seed, self.recipe.matching)
+        recipe, data = self.recipe, self.recipe.data
+        share = data.world.search_share if data.world and not data.train else 1.0
+        return await derive(env, problems, self.recipe.warm_start, recipe.run.seed, recipe.matching, share)
 
     async def sample_episode(self, env: Environment, problem: Problem) -> list[Node]:
         assert isinstance(env, SearchEnv)

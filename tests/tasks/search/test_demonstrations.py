@@ -81,3 +81,10 @@ def test_an_abstention_is_demonstrated_only_after_a_search_that_finds_nothing(to
     ]
     with pytest.raises(InputError, match="Only 1 of 2 demonstrations that abstain"):
         asyncio.run(derive(env, [TWO_HOPS, missing], WarmStartConfig(**config, abstentions=2), 0))
+
+
+def test_only_a_share_of_the_demonstrations_search(tokenizer):
+    env, config = scripted_agent(tokenizer, [], by_name)[0].env, WarmStartConfig(demonstrations=8)
+    paths = asyncio.run(derive(env, [TWO_HOPS] * 8, config, seed=0, search_share=0.25))
+    assert sorted(len(actions(tokenizer, path)) for path in paths) == [1] * 6 + [3] * 2
+    assert {actions(tokenizer, path)[-1] for path in paths} == {"<answer> Alna </answer>"}
