@@ -43,7 +43,8 @@ def run_evaluation(request: EvalRequest, in_process: bool = False) -> dict[str, 
         model = endpoint.model if endpoint else redact(request.model)
         about: dict[str, Any] = {"model": model, "steps": step, "evaluation": loaded.identity}
         if endpoint and progress.unanswered():
-            about["endpoint_warnings"] = warnings = asyncio.run(try_endpoint(endpoint))
+            warnings = asyncio.run(try_endpoint(endpoint))
+            about["endpoint_warnings"] = sorted({*summary.get("endpoint_warnings", []), *warnings})
             inputs = replace(inputs, warnings=[*inputs.warnings, *warnings])
         tracker = Tracker(inputs.recipe.tracking)
         inputs.create_directory()
@@ -116,7 +117,20 @@ class _Evaluation:
             )
             part, rows = rows[:size], rows[size:]
             self._progress.add(part, await ask_generators(roles, self._step, [problems[row] for row in part]))
+            if recipe.model.endpoint:
+                await self._record_endpoint_warnings(roles)
             display.advance(len(problems) - len(rows), "questions answered")
+
+    async def _record_endpoint_warnings(self, roles: "Roles") -> None:
+        """Show and record what the endpoint has refused since the trial message."""
+        known = self._record.summary["endpoint_warnings"]
+        calls = [roles.pool.actor(name).engine_warnings.remote() for name in roles.pool.state.ready]
+        # A generator that has died is the pool's to replace.
+        for found in await roles.within("the generators", asyncio.gather(*calls, return_exceptions=True)):
+            for warning in found if isinstance(found, list) else []:
+                if warning not in known:
+                    known.append(warning)
+                    roles.job.display.note(f"Warning: {warning}")
 
 
 def _publish(

@@ -171,6 +171,10 @@ class Generator:
         self._update_activity()
         return predictions
 
+    async def engine_warnings(self) -> list[str]:
+        """Return the warnings of an engine that has any, as one behind an endpoint may."""
+        return list(getattr(self._engine, "warnings", list)())
+
     async def _unless_failed(self, work: Awaitable[T]) -> T:
         """Await `work`, but raise the first failure of any of this generator's work. It is then of no use."""
         task = self._watched(work)

@@ -1,6 +1,7 @@
 """An engine whose tokens come from an OpenAI-compatible endpoint. It can be evaluated, but not trained."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,13 +20,19 @@ from raypipe.util.retries import retrying
 from raypipe.util.secrets import mask_keys
 
 _ATTEMPTS = 8
-_MAX_PAUSE_S = 600
+# The job ends when no reply has come for this long, or when a Retry-After asks for a longer pause.
+_GIVE_UP_S = 600
+_MIN_FAILURES_TO_GIVE_UP = 8  # Otherwise one question that always times out would look like an outage.
 _TRIAL = {"messages": [{"role": "user", "content": "Say OK."}]}
 _TRIAL_ATTEMPTS = 2
 # A request's cap on tokens only bounds the cost of a reply that runs on. It is well above the recipe's limit,
 # since the endpoint counts with another tokenizer.
 _CAP_FACTOR, _CAP_MARGIN = 2, 32
 _OWN_CAPS = {"max_tokens", "max_completion_tokens"}
+# The normal values of `finish_reason`, in the spellings of several providers.
+_FINISHED = {"stop", "eos", "eos_token", "end_turn", "stop_sequence"}
+_CALLED = {"tool_calls", "function_call", "tool_use"}
+_CUT = {"length", "model_length", "max_tokens"}
 
 
 @dataclass(frozen=True)
@@ -47,13 +54,29 @@ class _Endpoint:
             config.key_variable,
             ENDPOINT_KEY,
             config.timeout_s,
-            _MAX_PAUSE_S,
+            _GIVE_UP_S,
         )
         self.unsent = {"max_tokens"} if config.options.keys() & _OWN_CAPS else set()
+        self._failures, self._failing_since = 0, 0.0
+
+    def warnings(self) -> list[str]:
+        warning = f"The endpoint refuses a temperature, so {self._config.model} samples at its own default."
+        return [warning] if "temperature" in self.unsent else []
 
     async def ask(self, fields: dict[str, Any], temperature: float, max_tokens: int, attempts: int) -> _Reply:
         sampling = {"temperature": temperature, "max_tokens": _CAP_FACTOR * max_tokens + _CAP_MARGIN}
-        return await retrying(attempts, Transient)(self._ask, fields, sampling)
+        try:
+            reply: _Reply = await retrying(attempts, Transient)(self._ask, fields, sampling)
+        except Transient as error:
+            now = time.monotonic()
+            self._failures += 1
+            if self._failures == 1:
+                self._failing_since = now
+            if self._failures >= _MIN_FAILURES_TO_GIVE_UP and now - self._failing_since >= _GIVE_UP_S:
+                raise RunError(f"No reply has come for {_GIVE_UP_S} s: {error}.") from None
+            raise
+        self._failures = 0
+        return reply
 
     async def _ask(self, fields: dict[str, Any], sampling: dict[str, float]) -> _Reply:
         options = self._config.options
@@ -92,6 +115,10 @@ class EndpointEngine:
 
     async def update_weights(self, version: int, buckets: Buckets, probe: Probe | None = None) -> None:
         raise RunError("A model behind an endpoint takes no weights.")
+
+    def warnings(self) -> list[str]:
+        """Return how the endpoint has departed from the recipe so far."""
+        return self._endpoint.warnings()
 
     def close(self) -> None:
         self._closing = asyncio.create_task(self._endpoint.client.close())
@@ -136,21 +163,20 @@ async def try_endpoint(config: EndpointConfig) -> list[str]:
         raise kind(f"On a trial message, {error}. {endpoint.client.what_to_check}") from None
     finally:
         await endpoint.client.close()
-    warning = f"The endpoint refuses a temperature, so {config.model} samples at its own default."
-    return [warning] if "temperature" in endpoint.unsent else []
+    return endpoint.warnings()
 
 
 def _reply_in(response: httpx.Response) -> _Reply:
-    """Return the message of a chat completion. Raise Outage if it has none, or is a refusal."""
+    """Return the message of a chat completion. Raise Outage if it is missing, broken off or a refusal."""
     try:
         choice = response.json()["choices"][0]
-        message, finish_reason = choice["message"], choice.get("finish_reason")
+        message, ending = choice["message"], (choice.get("finish_reason") or "").lower()
         calls = "".join(call_text(call["function"]) for call in message.get("tool_calls") or [])
         text, calls = (mask_keys(whole_characters(each)) for each in (text_in(message), calls))
     except (ValueError, LookupError, TypeError, AttributeError):
         raise Transient("the endpoint's reply was not a chat completion") from None
-    if finish_reason == "error":
-        raise Transient("the endpoint's reply ended in an error")
-    if message.get("refusal") or finish_reason in ("content_filter", "refusal"):
+    if message.get("refusal") or ending in ("content_filter", "refusal"):
         raise Outage("the endpoint's model or its moderation refused to answer")
-    return _Reply(text, calls, finish_reason in ("length", "model_length"))
+    if not (ending in _FINISHED | _CUT or (ending in _CALLED and calls) or (not ending and (text or calls))):
+        raise Transient(f"the endpoint's reply ended abnormally, with finish_reason {ending or 'null':.60}")
+    return _Reply(text, calls, ending in _CUT)

@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from raypipe.agent import Agent
 from raypipe.config.loading import load_recipe, make_recipe
 from raypipe.config.roles import EndpointConfig, ModelConfig
+from raypipe.engines import endpoint_engine
 from raypipe.engines.endpoint_engine import EndpointEngine
 from raypipe.evaluation.metrics import summarize
 from raypipe.launch.eval_inputs import EvalRequest, load_eval_inputs
@@ -307,6 +308,9 @@ def test_a_tokenizer_that_starts_each_text_with_a_space_breaks_no_call_or_progra
         (completion("<answer>Oslo</answer>", "content_filter"), 1, "refused to answer"),
         ((200, {}, {"choices": [{"message": {"refusal": "No."}}]}), 1, "refused to answer"),
         (completion("<answer>Par", "length"), 2, "cut its reply short"),
+        (completion("<answer>Par", "abort"), 8, "abnormally, with finish_reason abort"),
+        (completion("", "tool_calls"), 8, "abnormally, with finish_reason tool_calls"),
+        (completion(None, None), 8, "abnormally, with finish_reason null"),
     ],
 )
 def test_an_outage_or_a_refusal_is_a_failed_question_and_no_wrong_answer(evaluate, reply, requests, cause):
@@ -314,6 +318,30 @@ def test_an_outage_or_a_refusal_is_a_failed_question_and_no_wrong_answer(evaluat
         found = evaluate(server, {"kind": "search"})
     assert cause in found.error and len(server.requests) == requests
     assert summarize([found]).items() >= {"n": 0, "failed": 1}.items()
+
+
+def test_a_normal_ending_may_have_another_name_or_none(neutral):
+    request = Request(neutral.encode_chat([QUESTION]), 20, 0, 0)
+    with saying(completion("a", "END_TURN"), completion("b", None), completion("")) as server:
+        made = generate(server, neutral, request, request, request)
+    assert [neutral.decode_action(each.ids) for each in made] == ["a", "b", ""]
+
+
+@pytest.mark.parametrize(("give_up_s", "last"), [(0, RunError), (600, Outage)])
+def test_only_a_long_and_unbroken_outage_ends_the_job(neutral, monkeypatch, give_up_s, last):
+    monkeypatch.setattr(endpoint_engine, "_GIVE_UP_S", give_up_s)
+    monkeypatch.setattr(endpoint_engine, "_ATTEMPTS", 1)
+    request, down = Request(neutral.encode_chat([QUESTION]), 20, 0, 0), failure(503, "Down")
+
+    async def scenario():
+        engine = EndpointEngine(EndpointConfig(url=server.url, model="closed"), neutral)
+        return [
+            (await asyncio.gather(engine.generate(request), return_exceptions=True))[0] for _ in range(16)
+        ]
+
+    with saying(*[down] * 7, "Hi", down) as server:
+        *earlier, final = asyncio.run(scenario())
+    assert sum(isinstance(each, Outage) for each in earlier) == 14 and isinstance(final, last)
 
 
 def test_a_refused_parameter_is_left_out_from_then_on_and_so_is_a_cap_that_reasoning_used_up(neutral):
@@ -373,7 +401,7 @@ def test_a_mix_is_evaluated_resumed_and_compared_with_a_local_model(weightless, 
 
     def reply(request):
         said = request.body["messages"][-1]["content"]
-        if "temperature" in request.body:
+        if "temperature" in request.body and said != "Say OK.":  # The trial message shows no sign of it.
             return failure(400, "No", param="temperature")
         return failure(503, f"Down for {KEY}") if said in down else completion(said[4:-1] or "a")
 
@@ -395,6 +423,7 @@ def test_a_mix_is_evaluated_resumed_and_compared_with_a_local_model(weightless, 
     closed = comparison["groups"][1]
     assert (comparison["questions"], closed["name"], closed["method"]) == (5, "closed", "endpoint")
     assert closed["difference"]["words/em"]["mean"] == 1
+    assert sum("refuses a temperature" in each for each in comparison["warnings"]) == 1
 
 
 @pytest.mark.slow

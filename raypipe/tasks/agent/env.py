@@ -28,8 +28,9 @@ _MAX_WARNINGS = 20
 class AgentEnv:
     """Plays an episode by running the user's agent against the endpoint, with that episode's own key."""
 
-    def __init__(self, config: AgentEnvConfig, tokenizer: Tokenizer) -> None:
-        self.config, self.tokenizer = config, tokenizer
+    def __init__(self, config: AgentEnvConfig, tokenizer: Tokenizer, is_hosted: bool = False) -> None:
+        """`is_hosted` is for a model behind an endpoint, whose silence may be an outage."""
+        self.config, self.tokenizer, self._is_hosted = config, tokenizer, is_hosted
         self._renderer, self._pool = Renderer(config, tokenizer), WorkerPool(config)
         self._recorders: dict[str, Recorder] = {}  # by key
         self._server: BackgroundServer | None = None
@@ -109,6 +110,8 @@ class AgentEnv:
                 self._recorders.pop(key).close()
         if recorder.fault:
             raise recorder.fault
+        if self._is_hosted and recorder.unanswered:  # Its fallback answer is not the model's.
+            raise EpisodeFailed("the agent stopped waiting for the endpoint, and went on without its reply")
         return recorder, result
 
     def _recorder(self, key: str) -> Recorder:

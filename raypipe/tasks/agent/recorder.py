@@ -48,6 +48,7 @@ class Recorder:
         self.deadline = asyncio.timeout(config.timeout_s)  # for the caller to enter
         self.limit: str | None = None  # the recipe's limit that refused or cut its last call, if one did
         self.fault: Exception | None = None  # a failure that is ours or the recipe's, and not the agent's
+        self.unanswered: list[ChatRequest] = []  # the calls whose sampling began, but gave the agent no reply
 
     def exchanges(self, first_fresh: Sequence[int] = ()) -> list[Exchange]:
         """Return the calls that were replayed, and then the others in the order in which they were answered.
@@ -94,11 +95,13 @@ class Recorder:
         prompt = self._renderer.prompt(asked, [(each.prompt, each.completion.ids) for each in earlier])
         number, started_at = next(self._numbers), time.time()
         request = prompt.request(self._agent.temperature, derive_seed(self._seed, number))
+        self.unanswered.append(asked)
         with self._waiting_for(sampling := asyncio.create_task(self._agent.sample(request))):
             await asyncio.wait([sampling])
         if self._is_over:
             raise wrong_key()
         completion, times = sampling.result(), (started_at, time.time())
+        self.unanswered = [each for each in self.unanswered if each != asked]  # A client may have retried.
         self._fresh.append(Exchange(prompt, completion, prompt.reply(completion, number), number, times))
         return self._fresh[-1]
 

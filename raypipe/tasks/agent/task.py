@@ -96,7 +96,8 @@ class AgentTask(AnswerTask):
             await pool.close()
 
     def make_env(self, tokenizer: Tokenizer, tools: Calls) -> Environment:
-        return cast(Environment, AgentEnv(self._config, tokenizer))  # It has `play` in place of `step`.
+        env = AgentEnv(self._config, tokenizer, is_hosted=self.recipe.model.endpoint is not None)
+        return cast(Environment, env)  # It has `play` in place of `step`.
 
     def make_expansion(self) -> Expansion:
         return Replaying(super().make_expansion(), self._can_score)

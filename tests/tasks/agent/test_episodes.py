@@ -117,6 +117,26 @@ def test_the_clock_stops_while_the_model_samples_and_an_abandoned_call_is_not_tr
     assert rewards(group) == [1] * 4 and {len(path) for path in group.kept_paths()} == {2}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("retries", [False, True])
+def test_behind_an_endpoint_an_abandoned_call_fails_the_episode_unless_it_is_retried(retries, qwen, tmp_path):
+    source = f"""
+        import socket
+        def run(problem, base_url, key):
+            call(base_url, key, "Hello")
+            socket.setdefaulttimeout(0.3)
+            try:
+                call(base_url, key, "Again")
+            except TimeoutError:
+                socket.setdefaulttimeout(None)
+            return call(base_url, key, "Again")["content"] if {retries} else "Sorry"
+    """
+    engine = Saying(qwen, lambda *_: asyncio.sleep(1000 if len(engine.requests) == 2 else 0, "7"))
+    task = task_of(qwen, tmp_path, source, "model.endpoint={url: 'http://unused', model: m}")
+    prediction = in_env(task, engine, qwen, lambda agent: task.evaluate(agent, PROBLEM))
+    assert prediction.em == 1 if retries else "stopped waiting for the endpoint" in prediction.error
+
+
 @pytest.mark.parametrize(
     ("setting", "limit"), [("env.max_calls=3", "turn_limit"), ("env.max_context_tokens=330", "context_limit")]
 )
