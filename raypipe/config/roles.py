@@ -1,5 +1,6 @@
 """The keys of the model, and of the roles that run it."""
 
+import json
 import re
 from typing import Any, Literal, Self
 
@@ -23,6 +24,7 @@ ENDPOINT_KEY = "RAYPIPE_ENDPOINT_KEY"
 _RENDERING_ARGUMENTS = re.compile(
     "messages|conversation|tools|chat_template|add_generation_prompt|continue_final_message|tokenize|return_.*"
 )
+_KEY_HEADER = re.compile(r'(?i)"([\w-]*(?:authorization|api-key))":')  # as a name in JSON
 Engine = Literal["auto", "torch", "vllm"]
 DividedKey = Literal["generator.workers", "generator.max_workers", "learner.workers", "retriever.gpus"]
 
@@ -49,6 +51,8 @@ class EndpointConfig(Section):
     def _leave_the_chat_alone(cls, options: dict[str, Any]) -> dict[str, Any]:
         if taken := options.keys() & {"model", "messages", "tools", "tool_choice", "stop", "stream", "n"}:
             raise ValueError(f"{min(taken)} is decided by raypipe, and cannot be an option")
+        if header := _KEY_HEADER.search(json.dumps(options, default=str)):
+            raise ValueError(f"{header[1]} would be stored and logged. Put the key in {ENDPOINT_KEY} instead")
         return plain_options(options)
 
 

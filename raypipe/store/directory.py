@@ -14,7 +14,6 @@ import pyarrow.parquet as pq
 import yaml
 
 from raypipe.config.kept import KEPT_FILE
-from raypipe.config.mix import member_values
 from raypipe.config.recipe import Recipe, RunConfig
 from raypipe.config.roles import ModelConfig
 from raypipe.config.section import Section
@@ -50,11 +49,14 @@ def run_location(config: RunConfig) -> str:
 
 def public_values(recipe: Section) -> dict[str, Any]:
     """Return the recipe as plain values, with secrets masked. A prompt is never changed."""
-    values = each_text(mask_setting, recipe.model_dump(mode="json"))
-    for section in (one for each in (values, *member_values(values).values()) for one in each.values()):
-        if isinstance(section, dict) and "options" in section:
-            section["options"] = each_text(mask_keys, section["options"])
-    return values
+    return _mask_options(each_text(mask_setting, recipe.model_dump(mode="json")))
+
+
+def _mask_options(value: Any) -> Any:
+    """Return nested values with the known keys masked in every `options`, however deep that lies."""
+    if isinstance(value, dict):
+        return {k: each_text(mask_keys, v) if k == "options" else _mask_options(v) for k, v in value.items()}
+    return [_mask_options(each) for each in value] if isinstance(value, list) else value
 
 
 def predictions_file(split: str, step: int) -> str:

@@ -6,7 +6,7 @@ import yaml
 
 from raypipe.config.loading import load_recipe
 from raypipe.launch.agent_settings import settings_to_export
-from raypipe.store.directory import RunDirectory
+from raypipe.store.directory import RunDirectory, public_values
 from raypipe.tasks.families import make_task
 from raypipe.util.errors import InputError, Outage
 from raypipe.util.secrets import mask_keys, redact
@@ -56,3 +56,18 @@ def test_a_stored_recipe_keeps_its_prompt_and_its_plain_options(tmp_path, monkey
     masked = {"login": "Bearer ***", "site": "https://a.example/?author=me&apiKey=***"}
     masked["store"] = "s3://***@bucket/my notes"
     assert stored.reward.options == options | masked
+
+
+def test_an_endpoints_options_hold_no_key_at_any_depth(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "t0ken-0123456789")
+
+    def with_header(name):
+        options = {"extra_headers": {name: "Bearer t0ken-0123456789"}}
+        endpoint = {"url": "http://unused", "model": "m", "options": options}
+        return load_recipe("quickstart", [f"model.endpoint={json.dumps(endpoint)}"])
+
+    stored = public_values(with_header("Login"))["model"]["endpoint"]["options"]
+    assert stored == {"extra_headers": {"Login": "Bearer ***"}}
+    for name in ("Authorization", "x-api-key"):
+        with pytest.raises(InputError, match=f"{name} would be stored"):
+            with_header(name)
