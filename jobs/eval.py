@@ -36,7 +36,7 @@ def evaluate(
     out: Annotated[str | None, typer.Option(help="The folder to write. By default, one in evals/.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Put questions to an agent, and report its figures. The same command goes on after a stop.
+    """Put questions to an agent, and report its metrics. The same command goes on after a stop.
 
     With model.endpoint.url=URL and model.endpoint.model=NAME, that model answers in MODEL's place.
     """

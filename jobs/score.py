@@ -21,10 +21,10 @@ def score(
             metavar="PREDICTIONS... [KEY=VALUE]...",
         ),
     ],
-    mlflow: Annotated[bool, typer.Option(help="Log the figures to MLflow.")] = True,
+    mlflow: Annotated[bool, typer.Option(help="Log the metrics to MLflow.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Report the figures of predictions files: ours, plain ones or BAPO's."""
+    """Report the metrics of predictions files: ours, plain ones or BAPO's."""
     with exit_status():
         from raypipe.config.loading import make_settings
         from raypipe.config.recipe import ScoreSettings

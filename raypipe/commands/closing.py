@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raypipe.config.recipe import Recipe
-from raypipe.evaluation.history import changes, left_out_warning
+from raypipe.evaluation.history import changes, left_out_warning, reported_split
 from raypipe.evaluation.metrics import Metric
 from raypipe.tasks.families import make_task
 
@@ -35,7 +35,8 @@ def closing_words(summary: dict[str, Any], recipe: Recipe, source: str) -> str:
         )
     if "report_error" in summary:
         lines.append(f"The report could not be made ({summary['report_error']}).")
-    split, history = ("test", summary["eval"]) if summary["eval"] else ("validation", summary["validation"])
+    split = reported_split(summary["eval"], summary.get("validation", []))
+    history = summary["eval" if split == "test" else split]
     lines += _results(split, history, task.metrics) if len(history) > 1 else []
     control = task.with_trees if recipe.expansion.kind == "chains" else _GRPO
     if control.endswith("advantage=tree") and recipe.selection.kind == "beliefs":

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from raypipe.evaluation.history import reported_split
 from raypipe.evaluation.metrics import relevant
 from raypipe.store.claim import CLAIM, is_claimed
 from raypipe.store.stored import StoredRun, names_in
@@ -30,7 +31,7 @@ class Listed:
     job: str | None = None
     steps: int | None = None
     planned_steps: int | None = None
-    metric: dict[str, Any] | None = None  # its `name`, `value`, `split` and `step`
+    metric: dict[str, Any] | None = None  # its `name`, `value`, `split` and `step`, and `n` and `failed`
     age_s: float | None = None  # since the summary was last written
     error: str | None = None  # why the run failed, or what could not be read
 
@@ -74,12 +75,16 @@ def _fill_in(row: Listed, run: StoredRun) -> None:
     row.error = redact(summary["error"]) if summary.get("error") else None
     if row.job == "train":
         row.planned_steps = int(run.values["run"]["steps"])
-    for split in ("test", "validation"):
-        last = run.evaluations(split)[-1:]
-        if last and (headlines := [each for each in relevant(run.task.metrics, last) if each.is_headline]):
-            name, step = headlines[0].name, last[0]["step"]
-            row.metric = {"name": name, "value": float(last[0][name]), "split": split, "step": step}
-            return
+    split = reported_split(run.evaluations("test"), run.evaluations("validation"))
+    for last in run.evaluations(split)[-1:]:
+        if name := next((m.name for m in relevant(run.task.metrics, [last]) if m.is_headline), None):
+            counts = {key: int(last.get(key, 0)) for key in ("n", "failed")}
+            row.metric = {
+                "name": name,
+                "value": float(last[name]),
+                "split": split,
+                "step": last["step"],
+            } | counts
 
 
 def _status(run: StoredRun) -> str:
@@ -106,6 +111,8 @@ def format_runs(runs: Sequence[Listed]) -> str:
 def _cells(run: Listed) -> tuple[str, str, str, str, str]:
     steps = "/".join(str(count) for count in (run.steps, run.planned_steps) if count is not None)
     metric = "{split}/{name} {value:.3f} at step {step}".format(**run.metric) if run.metric else "-"
+    if run.metric and run.metric["failed"]:
+        metric += f" ({run.metric['n']:,} of {run.metric['n'] + run.metric['failed']:,})"
     name = f"{run.name} (eval)" if run.job == "eval" else run.name
     return name, run.status, steps or "-", metric, "-" if run.age_s is None else _duration(run.age_s)
 

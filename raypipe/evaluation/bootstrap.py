@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -76,20 +76,31 @@ def intervals_of(predictions: Sequence[Prediction]) -> dict[str, list[float]]:
     return {name: [each.low, each.high] for name, each in estimates(draws).items()}
 
 
+def by_question(run: Sequence[Prediction]) -> dict[object, Prediction | None]:
+    """Return a run's result for each question, or None if it has none, under keys that all runs share."""
+    repeats: dict[object, int] = defaultdict(int)
+    results: dict[object, Prediction | None] = {}
+    for each in run:
+        asked = (each.question, frozenset(each.golden_answers))
+        repeats[asked] += 1
+        results[asked, repeats[asked]] = each if each.error is None and each.unscored is None else None
+    return results
+
+
 def on_shared_questions(runs: Iterable[Sequence[Prediction]]) -> list[list[Prediction]]:
-    """Return each run's predictions for the questions that every run has a result for, in the same order."""
-    keyed = []
-    for run in runs:
-        repeats: dict[object, int] = defaultdict(int)
-        results = {}
-        for each in run:
-            asked = (each.question, frozenset(each.golden_answers))
-            repeats[asked] += 1
-            if each.error is None and each.unscored is None:
-                results[asked, repeats[asked]] = each
-        keyed.append(results)
-    shared = [key for key in keyed[0] if all(key in results for results in keyed)]
-    return [[results[key] for key in shared] for results in keyed]
+    """Return each run's predictions for the questions that every run has a result for, in the same order.
+
+    A question whose reward failed in one run has a reward in none, but keeps its other scores.
+    """
+    keyed = [by_question(run) for run in runs]
+    shared: list[list[Prediction]] = [[] for _ in keyed]
+    for key in keyed[0]:
+        row = [each for results in keyed if (each := results.get(key))]
+        if len(row) == len(keyed):
+            is_unrewarded = any(each.reward_error for each in row)
+            for own, each in zip(shared, row, strict=True):
+                own.append(replace(each, reward=None, reward_parts=None) if is_unrewarded else each)
+    return shared
 
 
 def paired_gains(before: Sequence[Prediction], after: Sequence[Prediction]) -> dict[str, Estimate]:

@@ -1,7 +1,7 @@
 """An evaluation as a run's summary lists it, and what changed between the first and the last."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -80,11 +80,6 @@ def paired_with(
     pairs = list(zip(*on_shared_questions([first, last]), strict=True))
     if not pairs:
         return {"paired": {"n": 0, "metrics": {}}}
-    # A question that has a reward at one end only must count at neither.
-    pairs = [
-        (replace(a, reward=None), replace(b, reward=None)) if a.reward_error or b.reward_error else (a, b)
-        for a, b in pairs
-    ]
     paired = _paired(pairs, metrics, MAX_RESAMPLED)
     if _has_datasets(last):
         datasets = {name: [pair for pair in pairs if pair[1].dataset == name] for name in by_dataset(last)}
@@ -95,6 +90,11 @@ def paired_with(
         }
     gains = {f"{name}_gain": each["gain"] for name, each in paired["metrics"].items() if each["gain"]}
     return gains | {"paired": paired}
+
+
+def reported_split(test: Sequence[Entry], validation: Sequence[Entry]) -> str:
+    """Return the split to report on: test, unless it has under two evaluations and validation has more."""
+    return "validation" if len(test) < min(2, len(validation)) else "test"
 
 
 def changes(first: Entry, last: Entry, metrics: Sequence[Metric]) -> tuple[Changes, dict[str, Changes]]:
@@ -114,19 +114,27 @@ def changes(first: Entry, last: Entry, metrics: Sequence[Metric]) -> tuple[Chang
 
 def left_out_warning(first: Entry, last: Entry) -> str | None:
     """Return a warning if some questions have no result at one of the two evaluations."""
+    ends = [first] if first is last else [first, last]
     faults = [
         f"At step {end['step']}, {end[key]:,} of {end['n'] + end.get('failed', 0):,} questions {what}."
-        for end in ([first] if first is last else [first, last])
+        for end in ends
         for key, what in _LEFT_OUT.items()
         if end.get(key)
     ]
     if not faults:
         return None
     if first is last:
-        return " ".join([*faults, "They are left out of the scores, and are not counted as wrong."])
-    if "paired" not in last:
-        return " ".join([*faults, "The two ends are therefore on different questions."])
-    return " ".join([*faults, "Both ends leave those questions out, and the rest may be easier."])
+        effect = "They are left out of the scores, and are not counted as wrong."
+    elif "paired" not in last:
+        effect = "The two ends are therefore on different questions."
+    else:
+        effect = "Both ends leave those questions out, and the rest may be easier."
+    effects = [effect] if any(end.get("failed") or end.get("unscored") for end in ends) else []
+    if any(end.get("unrewarded") for end in ends):
+        effects.append(
+            "A question with no reward is left out of the mean reward, but keeps its other scores."
+        )
+    return " ".join(faults + effects)
 
 
 def _has_datasets(predictions: Sequence[Prediction]) -> bool:

@@ -34,7 +34,7 @@ def batch_metrics(groups: Sequence[Group], version: int, task: Task) -> dict[str
         "rollout/turn_limit": fmean(leaf.finish_reason == "turn_limit" for leaf in leaves),
         "rollout/context_limit": fmean(leaf.finish_reason == "context_limit" for leaf in leaves),
         "rollout/flat_groups": len(flat) / len(groups),
-        "rollout/flat_tokens": sum(len(node.action_ids) for group in flat for node in group.nodes()),
+        "rollout/flat_tokens": task.cost(node for each in flat for node in each.nodes())["generated_tokens"],
         "flow/staleness_mean": fmean(staleness),
         "flow/staleness_max": max(staleness),
     }

@@ -15,7 +15,10 @@ def test_a_reward_that_is_missing_at_one_end_counts_at_neither():
     first, last = ends(ROWS, [*ROWS[:3], replace(ROWS[3], reward=None, reward_error="it raised")])
     (change,) = changes(first, last, [REWARD])[0].of_metrics
     assert (change.ends(), last["reward_gain"]["mean"]) == ("0.667 → 0.667", 0)
-    assert "At step 5, 1 of 4 questions got no reward." in left_out_warning(first, last)
+    assert left_out_warning(first, last) == (
+        "At step 5, 1 of 4 questions got no reward. "
+        "A question with no reward is left out of the mean reward, but keeps its other scores."
+    )
 
 
 def test_ends_with_no_question_in_common_show_no_change():

@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
 from typer.testing import CliRunner
@@ -95,6 +96,22 @@ def test_the_text_begins_with_the_verdict_and_more_tokens_are_not_called_better(
         rows = [Prediction("d", "", f"q{n}", ["a"], "a", generated_tokens=tokens) for n in range(4)]
         RunDirectory(each).write_predictions("test", 8, rows)
     assert run(*runs, "--metric=generated_tokens").stdout.startswith("quickstart is higher than")
+
+
+def test_a_failed_reward_counts_in_no_run_and_the_verdict_says_what_it_rests_on(stored):
+    runs = [stored(recipe, 0, []) for recipe in ("quickstart-grpo", "quickstart", "lora")]
+    rows = [Prediction("d", "", f"q{n}", ["a"], "a", reward=float(n < 50)) for n in range(100)]
+    unrewarded = [replace(each, reward=None, reward_error="it raised") for each in rows]
+    for each, own in zip(runs, (rows, rows[:60] + unrewarded[60:], rows[10:]), strict=True):
+        RunDirectory(each).write_predictions("test", 8, own)
+    result = compare(*runs)
+    assert [group["figures"]["reward"]["mean"] for group in result["groups"]] == [0.8] * 3
+    assert any("mean reward leaves out 40 of" in each for each in result["warnings"])
+    on_reward, on_answers = (run(*runs, f"--metric={name}").stdout for name in ("reward", "em"))
+    lacks = f"{runs[2]} has no result for 10."
+    assert on_reward.startswith("No clear difference")
+    assert f"on 50 of 100 questions: {runs[1]} has no reward for 40, and {lacks}" in on_reward
+    assert f"on 90 of 100 questions: {lacks}" in on_answers
 
 
 def test_one_lucky_seed_does_not_make_a_clear_gain(stored):

@@ -58,6 +58,16 @@ def test_the_table_has_the_newest_first_with_its_last_evaluation(tmp_path, monke
     assert "is not a folder" in refusal_of("runs", "runs/a/summary.json")
 
 
+def test_failed_questions_are_shown_and_a_lone_test_score_gives_way_to_validation(tmp_path):
+    validation = [{"step": 0, "em": 0.2}, {"step": 4, "em": 0.5, "n": 150, "failed": 50}]
+    write_run(tmp_path, eval=[{"step": 0, "em": 0.1}], validation=validation)
+    assert (
+        "validation/em 0.500 at step 4 (150 of 200)"
+        in CliRunner().invoke(app, ["runs", str(tmp_path)]).stdout
+    )
+    assert result_of("runs", tmp_path)["runs"][0]["metric"].items() >= {"n": 150, "failed": 50}.items()
+
+
 def test_damaged_and_foreign_folders_hide_no_run(tmp_path):
     write_run(tmp_path / "good", status="finished")
     summaries = {"cut": '{"format": 1, "jo', "foreign": '{"accuracy": 1}', "newer": '{"format": 99}'}

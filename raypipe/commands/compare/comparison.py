@@ -10,8 +10,17 @@ from typing import Any
 import numpy as np
 
 from raypipe.config.recipe import Recipe
-from raypipe.evaluation.bootstrap import Draws, difference, draw, estimates, on_shared_questions, over_seeds
+from raypipe.evaluation.bootstrap import (
+    Draws,
+    by_question,
+    difference,
+    draw,
+    estimates,
+    on_shared_questions,
+    over_seeds,
+)
 from raypipe.evaluation.metrics import ACCURACY, ANSWER_METRICS, REWARD, Metric, merge_metrics
+from raypipe.evaluation.predictions import Prediction
 from raypipe.reporting.labels import method_name, settings
 from raypipe.store.stored import StoredRun
 from raypipe.util.errors import InputError
@@ -63,10 +72,11 @@ def compare_stored(runs: list[StoredRun], split: str | None = None) -> dict[str,
     draws = dict(zip(runs, draw(shared, rng), strict=True))
     groups = _group(runs, split)
     means = [over_seeds([draws[run] for run in group], rng) for group in groups]
-    keys = _differing_keys(groups)
+    keys, coverage = _differing_keys(groups), _coverage(runs, whole, shared)
     return {
         "split": split,
         "questions": len(shared[0]),
+        "coverage": coverage,
         "axes": ["step", *_budget_axes(runs), "seconds"],
         "groups": [
             {
@@ -81,7 +91,9 @@ def compare_stored(runs: list[StoredRun], split: str | None = None) -> dict[str,
             }
             for name, group, mean in zip(_names(groups), groups, means, strict=True)
         ],
-        "warnings": _warnings(runs, groups, split, left_out=max(map(len, whole)) - len(shared[0])),
+        "warnings": _warnings(
+            runs, groups, split, max(map(len, whole)) - len(shared[0]), coverage["unrewarded"]
+        ),
     }
 
 
@@ -97,6 +109,25 @@ def _choose_split(runs: list[StoredRun], wanted: str | None) -> str:
             return split
     lacking = next(run for run in runs if not run.evaluations(splits[0]))
     raise InputError(f"{lacking.shown} has no evaluation on the {splits[0]} split. Try `raypipe eval` on it.")
+
+
+def _coverage(
+    runs: list[StoredRun], whole: list[list[Prediction]], shared: list[list[Prediction]]
+) -> dict[str, Any]:
+    """Count the questions that any run was asked, the shared ones with no reward, and what each run lacks."""
+    results = [by_question(each) for each in whole]
+    asked = len({key for each in results for key in each})
+    return {
+        "asked": asked,
+        "unrewarded": sum(any(each.reward_error for each in row) for row in zip(*shared, strict=True)),
+        "runs": {
+            run.shown: {
+                "no_result": asked - sum(map(bool, own.values())),
+                "no_reward": sum(bool(each.reward_error) for each in kept),
+            }
+            for run, own, kept in zip(runs, results, shared, strict=True)
+        },
+    }
 
 
 def _budget_axes(runs: list[StoredRun]) -> tuple[str, str]:
@@ -186,7 +217,9 @@ def _reward_settings(recipe: Recipe) -> str:
     return json.dumps(members) if members else recipe.reward.model_dump_json(exclude={"device"})
 
 
-def _warnings(runs: list[StoredRun], groups: list[list[StoredRun]], split: str, left_out: int) -> list[str]:
+def _warnings(
+    runs: list[StoredRun], groups: list[list[StoredRun]], split: str, left_out: int, unrewarded: int
+) -> list[str]:
     """Return the reasons why the comparison may mislead."""
     warnings = []
     for name, words in _INPUTS.items():
@@ -216,6 +249,13 @@ def _warnings(runs: list[StoredRun], groups: list[list[StoredRun]], split: str, 
         warnings.append(
             f"Up to {left_out} questions of a run are left out, since another has no result for them."
         )
+    if unrewarded:
+        warnings.append(
+            f"Every run's mean reward leaves out {unrewarded} of the questions, whose reward failed in one."
+        )
+    warnings += [
+        f"In {run.shown}: {each}" for run in runs for each in run.summary.get("endpoint_warnings", [])
+    ]
     warnings += [
         f"{run.shown} is {run.summary.get('status')}, so its last evaluation may not be its final one."
         for run in runs

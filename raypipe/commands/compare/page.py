@@ -49,7 +49,7 @@ def comparison_page(
     answers = {
         name: run.predictions(split, run.evaluations(split)[-1]["step"]) for name, run in shown.items()
     }
-    conclusions = verdicts(groups, metric, declared)
+    conclusions = verdicts(comparison, metric, declared)
     tabs = {
         "Learning": [
             notes_block(conclusions + grouping_notes(groups, metric, declared), len(conclusions)),

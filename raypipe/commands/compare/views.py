@@ -23,7 +23,7 @@ def comparison_in_words(comparison: dict[str, Any], metrics: Sequence[Metric], m
     groups = comparison["groups"]
     first, *others = groups
     sections = [
-        "\n".join([*verdicts(groups, metric, metrics), *grouping_notes(groups, metric, metrics)]),
+        "\n".join([*verdicts(comparison, metric, metrics), *grouping_notes(groups, metric, metrics)]),
         f"On the same {comparison['questions']} {comparison['split']} questions. "
         "In brackets: 95% intervals, over the questions and the seeds.",
         lay_out_table(metric_rows(groups, "figures", metrics)),

@@ -82,7 +82,7 @@ def seconds_by_role(line: Mapping[str, float]) -> dict[str, dict[str, float]]:
     waiting = {"waiting for weights": blocked} if "time/blocked_s" in line else {}
     return {
         "learner": {
-            "training": learn,
+            "learning": learn,
             "waiting for groups": wait,
             "publishing and checkpoints": step - learn - wait,
         },

@@ -49,7 +49,7 @@ def _warnings(run: StoredRun, results: Results | None) -> list[str]:
     warnings += results.warnings() if results else []
     if summary["status"] == "running":
         warnings.append("This run had not ended. Run `raypipe view` again for later steps.")
-    warnings += run.warnings
+    warnings += [*summary.get("endpoint_warnings", []), *run.warnings]
     signs = defaultdict(list)
     for each in summary.get("warnings", []):
         signs[each["sign"]].append(str(each["step"]))

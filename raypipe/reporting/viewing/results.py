@@ -1,6 +1,6 @@
 """What a run's evaluations show: its headline metrics, each dataset, and the answers at both ends."""
 
-from raypipe.evaluation.history import Change, changes, left_out_warning, paired_with
+from raypipe.evaluation.history import Change, changes, left_out_warning, paired_with, reported_split
 from raypipe.evaluation.metrics import relevant
 from raypipe.evaluation.predictions import Prediction
 from raypipe.reporting.viewing.answers import side_by_side
@@ -10,10 +10,10 @@ from raypipe.util.errors import InputError
 
 
 class Results:
-    """The first and last evaluations of a run that has any, on the test split or else on validation."""
+    """The first and last evaluations of a run that has any, on the split that is reported."""
 
     def __init__(self, run: StoredRun) -> None:
-        self._task, self._split = run.task, "test" if run.evaluations("test") else "validation"
+        self._task, self._split = run.task, reported_split(*map(run.evaluations, ("test", "validation")))
         history = run.evaluations(self._split)
         self._first, self._last = history[0], history[-1]
         self._predictions: dict[str, list[Prediction]] = {}
@@ -29,12 +29,16 @@ class Results:
         self._overall, self._datasets = changes(self._first, self._last, self._task.metrics)
 
     def warnings(self) -> list[str]:
-        """Return what the headline hides: questions with no result, and datasets that got worse."""
+        """Return what the headline hides: questions with no result, and datasets or tasks that got worse."""
         left_out = left_out_warning(self._first, self._last)
+        parts = {
+            name: [each for each in self._overall.of_metrics if each.metric.name.startswith(f"{name}/")]
+            for name in self._task.recipe.members
+        } | {name: found.of_metrics for name, found in self._datasets.items()}
         return ([left_out] if left_out else []) + [
-            f"On {name}, {fallen.metric.label} {fallen.verdict()}."
-            for name, found in self._datasets.items()
-            if (fallen := next((each for each in found.of_metrics if each.has_fallen), None))
+            f"On {name}, {fallen.metric.label.removeprefix(f'{name}: ')} {fallen.verdict()}."
+            for name, found in parts.items()
+            if (fallen := next((each for each in found if each.has_fallen), None))
         ]
 
     def headlines(self) -> Block | None:
@@ -42,15 +46,15 @@ class Results:
         first, last, split = self._first, self._last, self._split
         if first is last or not self._overall.of_metrics:
             title = f"At step {last['step']:,}, on {last['n']:,} {split} questions"
-            figures = [
+            metrics = [
                 (f"{split} {each.label}", f"{last[each.name]:.{each.decimals}f}", self._interval(each.name))
                 for each in self._headlines
             ]
-            return headlines_block(figures, title)
+            return headlines_block(metrics, title)
         same = "the same " if "paired" in last else ""
         steps = f"From step {first['step']:,} to step {last['step']:,}"
-        figures = [(f"{split} {c.metric.label}", c.ends(), c.verdict()) for c in self._overall.of_metrics]
-        return headlines_block(figures, f"{steps}, on {same}{self._overall.n:,} {split} questions")
+        metrics = [(f"{split} {c.metric.label}", c.ends(), c.verdict()) for c in self._overall.of_metrics]
+        return headlines_block(metrics, f"{steps}, on {same}{self._overall.n:,} {split} questions")
 
     def datasets(self) -> Block | None:
         """Return a table of the headline metrics on each dataset, if there are several."""

@@ -12,7 +12,7 @@ from raypipe.store.stored import StoredRun
 Line = dict[str, float]
 
 _REASONS = {
-    "learning": "The learner was training for {learn:.0%} of the steps' time.",
+    "learning": "Learning took {learn:.0%} of the steps' time.",
     "publishing": "Publishing weights and saving checkpoints took {publish:.0%} of the steps' time.",
     "evaluation": "{waited}, mostly while evaluations kept the generators from sampling.",
     "generation": "{waited}, and groups spent longest being generated.",

@@ -125,7 +125,7 @@ def test_the_time_tab_accounts_for_the_whole_run_and_names_the_bottleneck(show):
     expect(page.locator(".figures .card", has_text="generators sampling")).to_contain_text("80%")
     assert rows_under(page, "Where the time went") == [
         ["start-up and any warm start", "5.0", "10%"],
-        ["training", "4.0", "8%"],
+        ["learning", "4.0", "8%"],
         ["waiting for groups", "14.0", "28%"],
         ["publishing and checkpoints", "2.0", "4%"],
         ["restarts, and steps that were rolled back", "12.0", "24%"],
@@ -198,7 +198,9 @@ def test_a_comparison_begins_with_which_is_better_and_whether_that_is_clear(show
     expect(page.locator("section:visible > *").first).to_have_class("card notes")
     expect(page.locator(".notes")).to_be_in_viewport(ratio=1)
     clear, unclear = page.locator(".lead").all_inner_texts()
-    assert clear.startswith("quickstart is better than quickstart-grpo:") and clear.endswith("excludes zero.")
+    assert clear.startswith("quickstart is better than quickstart-grpo:") and "excludes zero." in clear
     assert "0.500 against 0.300. The lead is 0.200, and its 95% interval (+0.1" in clear
     assert unclear.startswith("No clear difference between lora and quickstart:")
-    assert "0.510 against 0.500" in unclear and unclear.endswith("includes zero.")
+    assert "0.510 against 0.500" in unclear and unclear.endswith(
+        "includes zero. This rests on all 200 questions."
+    )

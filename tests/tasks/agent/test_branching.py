@@ -10,6 +10,7 @@ from raypipe.config.roles import GeneratorConfig
 from raypipe.engines.torch_engine import TorchEngine
 from raypipe.learning.packing import pack_paths, paths_of
 from raypipe.learning.scorer import Scorer
+from raypipe.reporting.batch_metrics import batch_metrics
 from raypipe.tree import tokens_of
 from raypipe.util.errors import InputError
 from tests.tasks.agent.playing import Saying, grow, task_of
@@ -47,6 +48,8 @@ def test_a_fork_replays_its_calls_and_samples_only_the_rest(settings, qwen, tmp_
     assert cost["generated_tokens"] == tokens * len(engine.requests) and cost["early_forks"] == 0
     assert cost["replayed_tokens"] == tokens * (4 * len(group.kept_paths()) - len(engine.requests)) > 0
     assert sum(bool(node.action_ids) for node in group.nodes()) == len(engine.requests)
+    next(node for node in group.nodes() if node.action_ids).info["is_replayed"] = True
+    assert batch_metrics([group], 0, task)["rollout/flat_tokens"] == tokens * (len(engine.requests) - 1)
 
 
 @pytest.mark.parametrize("settings", [TREES, OUTCOME])
