@@ -127,8 +127,8 @@ class _Evaluation:
         calls = [roles.pool.actor(name).engine_warnings.remote() for name in roles.pool.state.ready]
         # A generator that has died is the pool's to replace.
         for found in await roles.within("the generators", asyncio.gather(*calls, return_exceptions=True)):
-            for warning in found if isinstance(found, list) else []:
-                if warning not in known:
+            if isinstance(found, list):
+                for warning in sorted({*found} - {*known}):
                     known.append(warning)
                     roles.job.display.note(f"Warning: {warning}")
 

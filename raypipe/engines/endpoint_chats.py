@@ -94,7 +94,7 @@ class ChatReader:
 
 def call_text(function: dict[str, Any]) -> str:
     """Return an endpoint's call as the template writes one. Arguments that are not JSON stay as they are."""
-    arguments = function.get("arguments") or {}
+    arguments: Any = function.get("arguments") or {}
     with suppress(ValueError):
         parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
         arguments = json.dumps(parsed, ensure_ascii=False, separators=(",", ":"))

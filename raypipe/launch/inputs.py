@@ -66,8 +66,8 @@ class Inputs:
         splits = {"train": self.train, **self.held_out}
         found = {split: of_problems(problems) for split, problems in splits.items() if problems}
         # Only the user's code can read other columns, and the learner is given none.
-        reads_columns = self.recipe.has_own_reward or self.recipe.plugins().keys() - LEARNER_PLUGINS
-        reads_columns = reads_columns or hasattr(self.recipe.env, "command")
+        has_own_code = self.recipe.has_own_reward or self.recipe.plugins().keys() - LEARNER_PLUGINS
+        reads_columns = has_own_code or hasattr(self.recipe.env, "command")
         if reads_columns and (not earlier or any(name.endswith("_columns") for name in earlier)):
             found |= {
                 f"{split}_columns": of_columns(problems) for split, problems in splits.items() if problems

@@ -150,7 +150,7 @@ def _group(runs: list[StoredRun], split: str) -> list[list[StoredRun]]:
         run: json.dumps([settings(run.recipe), *map(run.summary.get, ("job", "inputs"))], sort_keys=True)
         for run in runs
     }
-    trained = defaultdict(set)
+    trained: dict[tuple[str, int], set[int]] = defaultdict(set)
     for run in runs:
         trained[kinds[run], run.recipe.run.seed] |= {_last_step(run, split)} - {0}
     parted = {kind for (kind, _), steps in trained.items() if len(steps) > 1}
