@@ -151,7 +151,9 @@ def _preloaded(inputs: Inputs) -> list[str]:
     engines = [each.engine for each in (inputs.recipe.generator, inputs.recipe.llm_judge) if each]
     if sys.platform != "linux" or this_machine()["GPU"] or "vllm" in engines:
         return []
-    learning = ["deepspeed", "actors.workers.learner"] if inputs.train else []
+    # Ray Train gives several ranks variables of its own, so they are not forked.
+    is_forked = inputs.train and inputs.recipe.learner.workers == 1
+    learning = ["deepspeed", "actors.workers.learner"] if is_forked else []
     return ["raypipe.engines.choice", *learning, "actors.driver.roles", "actors.serve.replica"]
 
 

@@ -5,6 +5,7 @@ It must start in milliseconds, so it imports only the standard library.
 
 import json
 import os
+import resource
 import socket
 import sys
 from contextlib import suppress
@@ -35,7 +36,8 @@ def _run_in_fork(address: str, arguments: list[str], environment: dict[str, str]
     with suppress(OSError), socket.socket(socket.AF_UNIX) as link:
         link.connect(address)
         socket.send_fds(link, [b"\0"], [1, 2])
-        link.sendall(f"{json.dumps([arguments, environment])}\n".encode())
+        request = [arguments, environment, resource.getrlimit(resource.RLIMIT_NOFILE)]
+        link.sendall(f"{json.dumps(request)}\n".encode())
         while link.recv(1):
             has_started = True
     return has_started

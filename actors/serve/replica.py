@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 from typing import Any
 
 from ray.actor import ActorHandle
@@ -21,6 +22,10 @@ class Replica:
         init_replica(role, host)
         if role.has_model:
             os.environ["OMP_NUM_THREADS"] = str(threads_here(role))  # Before torch is imported.
+        if (torch := sys.modules.get("torch")) and (
+            threads := os.environ.get("OMP_NUM_THREADS", "")
+        ).isdigit():
+            torch.set_num_threads(int(threads))  # A forked worker has imported it already.
         # Serve pickles these arguments again, and a started service may hold locks or sockets.
         self._call = copy.copy(service).start()
 
