@@ -135,12 +135,16 @@ class ZeroOptimizer:
         """Step as ZeRO would: clip the gradient, skip it if not finite, and update unused weights too."""
         for parameter in self._parameters.values():
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        norm = float(torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._grad_clip))
-        if not math.isfinite(norm):
+        # By rows and then in fp64, since one sum in fp32 over a whole embedding loses digits.
+        rows = [
+            each.grad.norm(dim=-1).flatten() for each in self._parameters.values() if each.grad is not None
+        ]
+        if not (norm := torch.cat(rows).double().norm()).isfinite():
             self._adam.zero_grad()
             return None
+        torch.nn.utils.clip_grads_with_norm_(self._parameters.values(), self._grad_clip, norm)
         self.engine.step()
-        return norm
+        return float(norm)
 
     def _updates(self) -> int:
         return max((int(state["step"]) for state in self._adam.state.values() if state), default=0)

@@ -215,3 +215,20 @@ def test_ranks_get_every_path_once_in_as_many_packs_and_about_as_many_tokens(ran
     assert max(len(pack.tokens) for packs in shares for pack in packs) <= budget
     tokens = [sum(len(pack.tokens) for pack in packs) for packs in shares]
     assert max(tokens) <= 1.1 * sum(tokens) / ranks
+
+
+def test_without_zero_one_rank_takes_the_same_steps_and_checkpoints_go_both_ways():
+    def learner_at(stage):
+        return Learner(tiny_model(), LearnerConfig(zero=stage, grad_clip=0.01), LossConfig(), 1.0)
+
+    plain, sharded, groups = learner_at(1), learner_at(2), groups_of(0, 4, tiny_model(), 1.0)
+    assert [each.optimizer.engine.zero_optimization_stage() for each in (plain, sharded)] == [0, 2]
+    for _ in range(2):
+        first, second = (each.step(groups, lr=1e-3)["grad_norm"] for each in (plain, sharded))
+        assert first == pytest.approx(second, rel=1e-5) and first > 0.01
+        for kind in ("weights", "exp_avg", "exp_avg_sq"):
+            assert_same(state_of(plain, kind), state_of(sharded, kind))
+        states = [each.optimizer.snapshot_state() for each in (plain, sharded)]
+        plain, sharded = learner_at(1), learner_at(2)
+        plain.optimizer.load_state(states[1])
+        sharded.optimizer.load_state(states[0])
