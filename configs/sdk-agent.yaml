@@ -1,6 +1,6 @@
 # An existing agent, written with the OpenAI Agents SDK, sized for two CPU cores. It needs `pip install openai-agents`.
 run:
-  steps: 12
+  steps: 10
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   chat_template: shipped:templates/chatml-tools.jinja  # The model's own has no tools.
@@ -25,9 +25,10 @@ flow:
 learner:
   lr: 3e-5
   schedule: linear
-  micro_batch_tokens: 1280
+  micro_batch_tokens: 640
 warm_start:
-  file: shipped:sdk-agent/transcripts.jsonl  # Only one in three makes a second search where that is needed.
+  file: shipped:sdk-agent/transcripts.jsonl  # Only one in four searches, so the model starts by guessing.
+  epochs: 1
 eval:
-  every: 12
+  every: 10
   splits: [test]

@@ -1,5 +1,6 @@
 """A search agent in the OpenAI Agents SDK. Only `run` is written for raypipe."""
 
+import difflib
 import json
 from pathlib import Path
 
@@ -12,10 +13,11 @@ with Path(__file__).with_name("corpus.jsonl").open(encoding="utf-8") as lines:
 @function_tool
 def search(name: str) -> str:
     """Look up a person or a town."""
-    return PASSAGES.get(name.lower(), "Nothing was found.")
+    found = difflib.get_close_matches(name.lower(), PASSAGES, n=1)
+    return PASSAGES[found[0]] if found else "Nothing was found."
 
 
-AGENT = Agent(name="Researcher", tools=[search])
+AGENT = Agent(name="Researcher", instructions="Finish with `Answer:` and one word.", tools=[search])
 
 
 async def run(problem, base_url: str, api_key: str) -> str | None:  # noqa: ANN001
@@ -23,6 +25,7 @@ async def run(problem, base_url: str, api_key: str) -> str | None:  # noqa: ANN0
         model_provider=OpenAIProvider(base_url=base_url, api_key=api_key), tracing_disabled=True
     )
     try:
-        return (await Runner.run(AGENT, problem.question, max_turns=3, run_config=config)).final_output
+        result = await Runner.run(AGENT, problem.question, max_turns=3, run_config=config)
     except AgentsException:  # Too many turns, or an unknown tool: the model's fault, and so a wrong answer.
         return None
+    return result.final_output.removeprefix("Answer:").strip()
