@@ -10,6 +10,6 @@ data:
 generator:
   temperature: 1.1
 learner:
-  micro_batch_tokens: 640
+  micro_batch_tokens: 384
 warm_start:
   epochs: 1

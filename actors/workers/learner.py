@@ -8,6 +8,7 @@ from contextlib import closing, nullcontext, suppress
 from statistics import fmean
 from typing import Any
 
+import ray
 import torch
 import torch.distributed as dist
 
@@ -56,7 +57,9 @@ class LearnerWorker:
         self._computing = cores.held if cores else nullcontext
         self._learner = start_learner(recipe, links.start, cores)
         probe = probe_ids(self._tokenizer, recipe.env.max_context_tokens)
-        self._publisher = Publisher(self._learner, probe, links, recipe.run.timeout_s)
+        # A GPU's weights are first copied to pinned memory, which is quicker than the object store.
+        owns_weights = layout.has_lone_learner and recipe.model.device == "cpu" and ray.is_initialized()
+        self._publisher = Publisher(self._learner, probe, links, recipe.run.timeout_s, owns_weights)
         self._reader = BatchReader(links.queue, recipe.run.timeout_s)
         self._assign_advantages = advantage_rule(recipe)
         self._saved_step: int | None = None
@@ -214,7 +217,7 @@ class LearnerWorker:
 
     def _checkpoint(self, step: int) -> None:
         self._activity("saving a checkpoint", f"of step {step}")
-        self._publisher.checkpoint(step)
+        self._publisher.checkpoint(step, is_last=step == self._recipe.run.steps)
         self._saved_step = step
 
     def _send_event(self, event: Event) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from actors.runtime.waiting import get_within
 from actors.workers.events import Event, LearnerLinks, Pinned, Saved
-from actors.workers.weight_transfer import publish, read, send_share
+from actors.workers.weight_transfer import publish, put_buckets, read, send_share
 from actors.workers.weights import Version
 from raypipe.launch.trained import probes_state, stored_probe
 from raypipe.learning.learner import Learner
@@ -39,7 +39,16 @@ class Publisher:
     collective calls: the ranks' weights meet in the store, and their checksums at the driver.
     """
 
-    def __init__(self, learner: Learner, probe_ids: list[int], links: LearnerLinks, timeout_s: float) -> None:
+    def __init__(
+        self,
+        learner: Learner,
+        probe_ids: list[int],
+        links: LearnerLinks,
+        timeout_s: float,
+        owns_weights: bool = False,
+    ) -> None:
+        """`owns_weights` saves copying each version twice, for a lone rank that outlives its work."""
+        self._owns_weights = owns_weights
         self._learner, self._probe_ids, self._links, self._timeout_s = learner, probe_ids, links, timeout_s
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
         self._checkpoints = RunDirectory(links.directory).checkpoints
@@ -51,7 +60,8 @@ class Publisher:
         self._sender.wait()
         self.check()
         self._probe = self._learner.probe(self._probe_ids)
-        buckets = snapshot(self._learner.weights(), self._rank, self._ranks)
+        weights = self._learner.weights()
+        buckets = put_buckets(weights) if self._owns_weights else snapshot(weights, self._rank, self._ranks)
         self._sender.submit(self._send, version, buckets, self._probe, is_pinned)
 
     def report(self, make_event: Callable[[], Event]) -> None:
@@ -71,10 +81,10 @@ class Publisher:
             publish(self._links.store, step, weights, self._timeout_s, stored_probe(checkpoint, step))
             self._tell(Pinned(step, due(step)))
 
-    def checkpoint(self, step: int) -> None:
+    def checkpoint(self, step: int, is_last: bool = False) -> None:
         """Snapshot this rank's share of the state, and write it in the background."""
         self._writer.wait()
-        tensors = self._learner.optimizer.snapshot_state()
+        tensors = self._learner.optimizer.snapshot_state(is_last)
         flow = self._snapshot_flow(step) if self._rank == 0 else None
         self._writer.submit(self._write, step, tensors, flow, self._sender.last)
 
@@ -89,9 +99,15 @@ class Publisher:
         wait([self._sender.last, self._writer.last])
         self.check()
 
-    def _send(self, version: int, buckets: list[dict[str, Tensor]], probe: Probe, is_pinned: bool) -> None:
+    def _send(self, version: int, buckets: list[Any], probe: Probe, is_pinned: bool) -> None:
         store = self._links.store
-        send_share(store, version, _emptying(buckets), self._timeout_s, self._rank, self._ranks)
+        if self._owns_weights:
+            self._get(
+                f"the store to take weights {version}",
+                store.add_references.remote(version, [*_emptying(buckets)]),
+            )
+        else:
+            send_share(store, version, _emptying(buckets), self._timeout_s, self._rank, self._ranks)
         if is_pinned and self._rank == 0:
             self._pin(version)  # Before the commit, so that no generator can pass this version.
         self._get(f"all ranks to publish weights {version}", store.commit.remote(version, probe, self._ranks))

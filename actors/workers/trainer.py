@@ -19,7 +19,7 @@ class Trainer:
 
     def fit(self, layout: Layout, links: LearnerLinks) -> None:
         """Train, and block until the workers end."""
-        if _is_single_local_worker(layout):
+        if layout.has_lone_learner:
             with tempfile.TemporaryDirectory() as scratch:
                 _run_worker(layout, links, f"file://{scratch}/rendezvous", rank=0)
         else:
@@ -28,17 +28,9 @@ class Trainer:
 
 def trainer_options(layout: Layout) -> dict[str, Any]:
     """Return the Trainer's actor options. It needs resources only if it is itself the one worker."""
-    if not _is_single_local_worker(layout):
+    if not layout.has_lone_learner:
         return {}
     return actor_options(layout.learner) | {"runtime_env": keep_freed_memory(layout)}
-
-
-def _is_single_local_worker(layout: Layout) -> bool:
-    """Return whether the learner is one worker on this machine, and so runs without Ray Train.
-
-    There is nothing to coordinate, and Ray Train's five processes would double the time to start.
-    """
-    return layout.is_local and layout.learner.min_workers == 1
 
 
 def placement_strategy(layout: Layout) -> str:

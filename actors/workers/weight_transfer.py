@@ -42,15 +42,15 @@ def send_share(
     what = f"the store to take weights {version}"
     calls: list[ray.ObjectRef] = []
     for number, bucket in enumerate(buckets):
-        # NumPy has no bf16, so those bits travel as int16.
-        arrays = {
-            name: (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-            for name, tensor in bucket.items()
-        }
-        calls.append(store.add_bucket.remote(version, number * ranks + rank, arrays))
+        calls.append(store.add_bucket.remote(version, number * ranks + rank, _arrays(bucket)))
         if len(calls) == _BUCKETS_IN_FLIGHT:
             get_within(seconds, what, calls.pop(0))
     get_within(seconds, what, calls)
+
+
+def put_buckets(weights: Iterable[tuple[str, Tensor]]) -> list[ray.ObjectRef]:
+    """Copy the weights straight into this node's object store. They last only as long as this process."""
+    return [ray.put(_arrays(bucket)) for bucket in in_buckets(weights)]
 
 
 async def fetch(buckets: list[ray.ObjectRef], seconds: float) -> AsyncIterator[dict[str, Tensor]]:
@@ -66,6 +66,13 @@ def read(buckets: list[ray.ObjectRef], seconds: float) -> Iterator[tuple[str, Te
     """Yield the name and the tensor of each weight, blocking for one bucket at a time."""
     for bucket in buckets:
         yield from _tensors(get_within(seconds, "a bucket of weights", bucket)).items()
+
+
+def _arrays(bucket: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Return the tensors as NumPy arrays. NumPy has no bf16, so those bits travel as int16."""
+    return {
+        name: (t.view(torch.int16) if t.dtype == torch.bfloat16 else t).numpy() for name, t in bucket.items()
+    }
 
 
 def _tensors(arrays: dict[str, Any]) -> dict[str, Tensor]:

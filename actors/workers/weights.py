@@ -43,6 +43,10 @@ class WeightStore:
     async def add_bucket(self, version: int, position: int, bucket: Any) -> None:
         self._arriving.setdefault(version, {})[position] = put(bucket)
 
+    async def add_references(self, version: int, buckets: list[ray.ObjectRef]) -> None:
+        """Take all the buckets of a version, which its learner owns."""
+        self._arriving[version] = dict(enumerate(buckets))
+
     async def commit(self, version: int, probe: Probe | None, ranks: int = 1) -> None:
         """Mark one rank's share of a version as complete, and wait until every rank's is.
 

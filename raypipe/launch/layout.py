@@ -68,6 +68,14 @@ class Layout:
     learner_goes_first: bool = False  # whether other roles must wait until the learner has been placed
 
     @property
+    def has_lone_learner(self) -> bool:
+        """Return whether the learner is one worker on this machine, and so runs without Ray Train.
+
+        There is nothing to coordinate, and Ray Train's five processes would double the time to start.
+        """
+        return self.is_local and self.learner.min_workers == 1
+
+    @property
     def roles(self) -> list[Role]:
         return [self.generator, self.learner, *self.served.values()]
 

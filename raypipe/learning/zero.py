@@ -87,10 +87,11 @@ class ZeroOptimizer:
         for name in self._parameters:
             yield from self._gather(name)
 
-    def snapshot_state(self) -> list[tuple[str, Tensor]]:
+    def snapshot_state(self, is_last: bool = False) -> list[tuple[str, Tensor]]:
         """Copy this rank's share of `state` to host memory. Each tensor is in one rank's share, whole.
 
         At stages 1 and 2 most tensors lie whole on one rank, so only the others are sent between the ranks.
+        With `is_last`, no update will follow, so a tensor that is on the host already is not copied.
         """
         rank, sizes = dist.get_rank(), [0] * dist.get_world_size()
         share = [("updates", torch.tensor(self._updates()))] if rank == 0 else []
@@ -100,7 +101,9 @@ class ZeroOptimizer:
             else:
                 tensors = self._local(name) if owner == rank else iter(())
             sizes[owner] += self._shapes[name].numel()
-            share += [(key, value.detach().to("cpu", copy=True)) for key, value in tensors if owner == rank]
+            share += [
+                (key, value.detach().to("cpu", copy=not is_last)) for key, value in tensors if owner == rank
+            ]
         return share
 
     def load_state(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -152,24 +155,29 @@ class ZeroOptimizer:
     def _gather(self, name: str) -> Iterator[tuple[str, Tensor]]:
         """Yield a parameter's fp32 value and its moments, assembled from all ranks."""
         parameter = self._parameters[name]
-        moments = _MOMENTS if self._updates() else ()
         if self._is_plain:
-            yield f"weights/{name}", parameter.detach().clone()
-            yield from ((f"{each}/{name}", self._adam.state[parameter][each].clone()) for each in moments)
+            yield from ((key, value.clone()) for key, value in self._local(name))
             return
         yield f"weights/{name}", self._zero_utils.safe_get_full_fp32_param(parameter)
-        for moment in moments:
+        for moment in _MOMENTS if self._updates() else ():
             yield f"{moment}/{name}", self._zero_utils.safe_get_full_optimizer_state(parameter, moment)
 
     def _local(self, name: str) -> Iterator[tuple[str, Tensor]]:
         """Yield the same as `_gather`, for a parameter that this rank owns whole."""
-        fragment, shape = _fragment(self._parameters[name]), self._shapes[name]
+        parameter, moments = self._parameters[name], _MOMENTS if self._updates() else ()
+        if self._is_plain:
+            yield f"weights/{name}", parameter.detach()
+            yield from ((f"{moment}/{name}", self._adam.state[parameter][moment]) for moment in moments)
+            return
+        fragment, shape = _fragment(parameter), self._shapes[name]
         yield f"weights/{name}", fragment.get_hp_fragment().view(shape)
-        for moment in _MOMENTS if self._updates() else ():
+        for moment in moments:
             yield f"{moment}/{name}", fragment.get_hp_fragment(moment).view(shape)
 
     def _owners(self) -> list[int | None]:
         """Return the rank that holds all of each parameter's state, or None if it is split."""
+        if self._is_plain:
+            return [0] * len(self._parameters)
         is_here = [
             (fragment := _fragment(parameter)) is not None
             and fragment.hp_fragment.numel() == parameter.numel()
