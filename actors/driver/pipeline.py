@@ -22,7 +22,7 @@ from raypipe.flow.selection import SKIPS
 from raypipe.launch.inputs import Inputs
 from raypipe.launch.record import RunRecord
 from raypipe.launch.resuming import Start
-from raypipe.reporting.cuts import cut_warning
+from raypipe.reporting.cuts import cut_warning, failure_warning
 from raypipe.store.checkpoints import commit_checkpoint
 from raypipe.store.claim import Claim
 from raypipe.tree import Node
@@ -50,7 +50,7 @@ class Pipeline:
         self._drop_reasons: set[str] = set()
         self._saved_parts: dict[int, list[dict[str, int]]] = defaultdict(list)
         self._has_learner_event = asyncio.Event()
-        self._has_warned_of_cuts = False
+        self._unwarned = [cut_warning, failure_warning]  # Each warns only once.
 
     async def run(self, barred: list[int]) -> None:
         """Train until the learner finishes or a role is lost. The `barred` tickets are never trained."""
@@ -161,9 +161,10 @@ class Pipeline:
         self._pool.state.made_progress()
         self._job.metrics.step(step, metrics)
         self._display.step(step, metrics)
-        if not self._has_warned_of_cuts and (cuts := cut_warning(metrics)):
-            self._has_warned_of_cuts = True
-            self._display.note(f"Warning at step {step}. {cuts}")
+        for check in list(self._unwarned):
+            if found := check(metrics):
+                self._unwarned.remove(check)
+                self._display.note(f"Warning at step {step}. {found}")
         for warning in self._record.add_step(step, metrics):
             self._display.note(f"Warning at step {step}. {warning}")
             if self._recipe.run.stop_on_collapse:

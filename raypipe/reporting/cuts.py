@@ -1,4 +1,4 @@
-"""Warns when a run cuts many of its tools' results."""
+"""Warnings that a step's episodes were cut short, or left out."""
 
 from collections.abc import Mapping
 
@@ -14,3 +14,10 @@ def cut_warning(metrics: Mapping[str, float]) -> str | None:
         f"{cut:.0f} of {max(cut, calls):.0f} tool results were cut, so the agent did not see all of them. "
         "Raise env.max_observation_tokens, and env.max_context_tokens to make room."
     )
+
+
+def failure_warning(metrics: Mapping[str, float]) -> str | None:
+    """Return a warning if a step left out any episodes of an existing agent."""
+    if not (failed := metrics.get("rollout/failed_episodes")):
+        return None
+    return f"{failed:g} of the agent's episodes failed, and were not trained. run.log says why."

@@ -110,7 +110,7 @@ def run(problem, base_url, api_key):
     with pathlib.Path({folder!r}, "pids").open("a") as pids:
         print(worker.pid, file=pids)
     count = len(pathlib.Path({folder!r}, "pids").read_text().split())
-    for after, victim in zip((3, 12, 30), (worker, worker.parent(), worker.parent().parent())):
+    for after, victim in zip((3, 12, 40), (worker, *worker.parents()[1::-1])):
         if count >= after and not (marker := pathlib.Path({folder!r}, f"killed{{after}}")).exists():
             marker.mkdir()
             victim.kill()
@@ -130,7 +130,7 @@ def test_a_killed_worker_fork_server_and_generator_lose_no_problem(model, tmp_pa
     )
     assert result.returncode == 0 and len(list(tmp_path.glob("killed*"))) == 3, result.stderr
     counts = audit("runs/mine")
-    assert (counts["trained"], counts["dropped"]) == (16, 0) and "generator" in result.stderr + result.stdout
+    assert (counts["trained"], counts["dropped"]) == (16, 0) and "generator-0 died" in result.stderr
     pids = set(map(int, Path("pids").read_text().split()))
     eventually(
         lambda: not any(each.pid in pids and is_alive(each) for each in psutil.process_iter()), "kills", 60
