@@ -41,7 +41,7 @@ def test_every_key_has_a_meaning(keys):
         "| `advantage` | `tree+group`, `tree`, `group`, or a section with the keys below | `tree+group` |",
         "| `random` (the default) |",
         "| `chains` | independent episodes",
-        "| `env.max_action_tokens` | search, code, stateful, plugin, chat, agent | integer > 0 | `500` | the most",
+        "| `env.max_action_tokens` | search, code, stateful, plugin, chat, agent | integer > 0 | `500` |",
         "| `env.think` | search | true or false | `true` |",
         "| `env.think` | code | true or false | `false` |",
         "| `retriever.top_k` | bm25, dense | integer, 1 to 1000 | `3` |",
