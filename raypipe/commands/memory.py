@@ -8,6 +8,7 @@ from raypipe.models.shapes import kv_elements_per_token, layer_configs
 from raypipe.tasks.families import make_task
 
 _PUBLISHED_VERSIONS = 4  # The newest, one on its way in, and two that await evaluation.
+_GROUP_BYTES_PER_CONTEXT_TOKEN = 4096  # enough for 200 paths that each fill the context
 _COPIES_WHILE_LOADING = 3  # transformers reads a layer's experts, stacks them, and joins the stacks.
 
 
@@ -43,6 +44,9 @@ def learner_memory(recipe: Recipe, model: ModelSize) -> Memory:
     # Gradients accumulate in fp32. ZeRO stage 1 does not shard them, and also holds the current pass's own.
     gradients = model.trained * (4 + model.element_bytes if config.zero == 1 else 4 / ranks)
     optimizer = model.trained * 12 / ranks
+    is_lone = ranks == 1 and recipe.model.device == "cpu"
+    if is_lone and (model.element_bytes, config.zero, config.offload) == (4, 1, "none"):  # See `needs_zero`.
+        gradients, optimizer = model.trained * 4, model.trained * 8
     per_layer = [_activations_per_token(layer) for layer in layers]
     kept = [layer.hidden_size for layer in layers] if config.recompute or model.adapted_experts else per_layer
     per_token = sum(kept) + max(per_layer)
@@ -56,13 +60,19 @@ def learner_memory(recipe: Recipe, model: ModelSize) -> Memory:
     offloaded = {"none": 0, "optimizer": optimizer, "all": optimizer + weights}[config.offload]
     starting = _host_bytes_to_start(recipe, model) if recipe.model.device == "cuda" else 0
     # Training goes on while the rank's share of the weights is published, and that of a checkpoint written.
-    snapshots = version_bytes(model) / ranks + optimizer
+    snapshots = version_bytes(model) / ranks + model.trained * 12 / ranks
+    if is_lone and recipe.run.checkpoint_every >= recipe.run.steps:  # The last checkpoint needs no copy.
+        snapshots = version_bytes(model)
     return on_device(recipe.model.device, held - offloaded, on_host=offloaded + max(starting, snapshots))
 
 
 def driver_memory(recipe: Recipe, model: ModelSize) -> Memory:
     """Estimate the driver's node: the driver, the light actors, the tools and the object store."""
-    stored = stored_bytes(model, has_learner=False) + recipe.flow.max_queue_bytes
+    flow, evaluation = recipe.flow, recipe.eval
+    pins_midway = any(evaluation.period(split) < recipe.run.steps for split in evaluation.splits)
+    stored = stored_bytes(model, has_learner=False) if pins_midway else 2 * version_bytes(model)
+    waiting_tokens = (flow.max_staleness + 1) * flow.groups_per_step * recipe.env.max_context_tokens
+    stored += min(flow.max_queue_bytes, waiting_tokens * _GROUP_BYTES_PER_CONTEXT_TOKEN)
     services = make_task(recipe).services().values()
     in_tools = recipe.tools.workers * sum(each.memory().host for each in services if not each.resources())
     return Memory(PROCESS_BYTES + light_bytes(recipe) + stored + in_tools)
