@@ -1,7 +1,7 @@
 # Tree-GRPO teaches a small model to search before it answers. It is sized for two CPU cores.
 extends: two-hops
 run:
-  steps: 10
+  steps: 9
 data:
   world:
     people: 500
@@ -13,3 +13,5 @@ learner:
   micro_batch_tokens: 384
 warm_start:
   epochs: 1
+  lr: 1.5e-4
+  schedule: linear

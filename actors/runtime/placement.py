@@ -1,5 +1,6 @@
 """Putting the roles on the cluster's nodes."""
 
+import ctypes
 import os
 import sys
 from pathlib import Path
@@ -64,6 +65,12 @@ def _cores_here() -> float:
 def keep_freed_memory(layout: Layout) -> dict[str, dict[str, str]]:
     """Return a runtime_env in which malloc keeps freed memory, or an empty one if the model is on a GPU."""
     return {"env_vars": ALLOCATOR} if layout.recipe.model.device == "cpu" else {}
+
+
+def release_freed_memory() -> None:
+    """Give the memory that malloc has kept back to the system, if this is glibc's malloc."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
 
 
 def placement_error(role: Role, seconds: float) -> RunError:

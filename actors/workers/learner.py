@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from actors.runtime.metrics import Activity
-from actors.runtime.placement import share_of_cores, threads_here
+from actors.runtime.placement import release_freed_memory, share_of_cores, threads_here
 from actors.runtime.waiting import get_within
 from actors.workers.batch_reader import BatchReader
 from actors.workers.events import Event, Finished, LearnerLinks, Pinned, Status, Stepped
@@ -99,6 +99,7 @@ class LearnerWorker:
             if step % recipe.run.checkpoint_every == 0:
                 self._checkpoint(step)
             dist.barrier()  # Until rank 0 has advanced the queue, it would hand out the same batch again.
+        release_freed_memory()  # The last evaluation may need it.
         others = [split for split in recipe.eval.splits if split not in recipe.eval.due(step)]
         if others and not batch.is_stopped:
             publisher.pin(step)

@@ -125,6 +125,8 @@ def _questions(
         (rng.choice(wordings).format(name), person.facts[fact], (person.evidence,))
         for fact, wordings in _PERSON_QUESTIONS.items()
     ]
+    if hops == 1:  # The easiest world: a small model confuses the spouse with the birthplace for many steps.
+        return questions[:_QUESTIONS_PER_PERSON]
     town = towns[person.facts["birthplace"]]
     for fact, wordings in _TOWN_QUESTIONS.items():
         question = rng.choice(wordings).format(rng.choice(_TOWN_OF).format(name))
@@ -136,4 +138,4 @@ def _questions(
         for fact, wordings in _TOWN_QUESTIONS.items():
             question = rng.choice(wordings).format(rng.choice(_TOWN_OF_SPOUSE).format(name))
             questions.append((question, town.facts[fact], (*so_far, town.evidence)))
-    return rng.sample([each for each in questions if len(each[2]) <= hops], _QUESTIONS_PER_PERSON)
+    return rng.sample(questions, _QUESTIONS_PER_PERSON)

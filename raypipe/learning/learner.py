@@ -1,5 +1,6 @@
 """The learner, which trains on packed trees from scored groups or from demonstrations."""
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -89,12 +90,14 @@ class Learner:
         rng = random.Random(seed)
         # With an advantage of 1 and no sampler to correct for, the policy gradient is that of cross-entropy.
         by_episode = [paths_of(episode, advantage=1.0) for episode in episodes]
+        updates = left = config.epochs * math.ceil(len(by_episode) / config.batch_size)
         for _ in range(config.epochs):
             rng.shuffle(by_episode)
             for start in range(0, len(by_episode), config.batch_size):
                 paths = [path for each in by_episode[start : start + config.batch_size] for path in each]
                 packs = self._rank_packs(weigh(paths, "token"))
-                metrics = self._update(_Update(packs, has_signal=True), LossConfig(), 1.0, config.lr)
+                lr, left = config.lr * (left / updates if config.schedule == "linear" else 1), left - 1
+                metrics = self._update(_Update(packs, has_signal=True), LossConfig(), 1.0, lr)
                 if metrics["nonfinite"]:
                     raise RunError("The warm start's gradient is not finite. Lower warm_start.lr.")
                 yield metrics["surprisal"]
