@@ -1,7 +1,7 @@
 # Tree-GRPO teaches a small model to search before it answers. It is sized for two CPU cores.
 extends: two-hops
 run:
-  steps: 9
+  steps: 8
 data:
   world:
     people: 500
@@ -13,5 +13,4 @@ learner:
   micro_batch_tokens: 384
 warm_start:
   epochs: 1
-  lr: 1.5e-4
-  schedule: linear
+  balanced: true  # Otherwise the last few batches decide how often the model searches.

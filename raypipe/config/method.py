@@ -175,8 +175,7 @@ class WarmStartConfig(Section):
     epochs: PositiveInt = 2  # passes over the demonstrations
     batch_size: PositiveInt = 4  # demonstrations in an update
     lr: PositiveFloat = 1e-4  # the learning rate of these updates
-    # `linear` lowers that rate towards 0, so that the last few demonstrations do not sway the result
-    schedule: Literal["constant", "linear"] = "constant"
+    balanced: bool = False  # whether every batch gets the same mix of episodes with few turns and with many
 
     @model_validator(mode="after")
     def _has_enough_demonstrations(self) -> Self:

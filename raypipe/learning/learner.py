@@ -87,20 +87,13 @@ class Learner:
         self, episodes: Sequence[list[Node]], config: WarmStartConfig, seed: int
     ) -> Iterator[float]:
         """Fine-tune on the episodes, yielding each update's loss. The result becomes the KL reference."""
-        rng = random.Random(seed)
-        # With an advantage of 1 and no sampler to correct for, the policy gradient is that of cross-entropy.
-        by_episode = [paths_of(episode, advantage=1.0) for episode in episodes]
-        updates = left = config.epochs * math.ceil(len(by_episode) / config.batch_size)
-        for _ in range(config.epochs):
-            rng.shuffle(by_episode)
-            for start in range(0, len(by_episode), config.batch_size):
-                paths = [path for each in by_episode[start : start + config.batch_size] for path in each]
-                packs = self._rank_packs(weigh(paths, "token"))
-                lr, left = config.lr * (left / updates if config.schedule == "linear" else 1), left - 1
-                metrics = self._update(_Update(packs, has_signal=True), LossConfig(), 1.0, lr)
-                if metrics["nonfinite"]:
-                    raise RunError("The warm start's gradient is not finite. Lower warm_start.lr.")
-                yield metrics["surprisal"]
+        for batch in _warm_start_batches(episodes, config, seed):
+            # With an advantage of 1 and no sampler to correct for, the policy gradient is cross-entropy's.
+            paths = [path for episode in batch for path in paths_of(episode, advantage=1.0)]
+            update = _Update(self._rank_packs(weigh(paths, "token")), has_signal=True)
+            if (metrics := self._update(update, LossConfig(), 1.0, config.lr))["nonfinite"]:
+                raise RunError("The warm start's gradient is not finite. Lower warm_start.lr.")
+            yield metrics["surprisal"]
         self.optimizer.forget_moments()  # The RL loss has gradients of a different scale.
         self.set_reference(self.optimizer.weights())
 
@@ -241,6 +234,20 @@ class Learner:
             old = sampled  # The weight that corrects for the sampler is then 1.
         advantages = old.new_tensor([path.advantage for path in pack.paths for _ in path.written])
         return Tokens(logprobs, entropies, old, sampled, reference, advantages)
+
+
+def _warm_start_batches(
+    episodes: Sequence[list[Node]], config: WarmStartConfig, seed: int
+) -> Iterator[list[list[Node]]]:
+    rng, shuffled, size = random.Random(seed), list(episodes), config.batch_size
+    count = math.ceil(len(shuffled) / size)
+    for _ in range(config.epochs):
+        rng.shuffle(shuffled)
+        by_turns = sorted(shuffled, key=len)
+        for number in range(count):
+            yield (
+                by_turns[number::count] if config.balanced else shuffled[number * size : (number + 1) * size]
+            )
 
 
 def _shortcuts_of_rank_zero(shortcuts: Shortcuts, device: str) -> Shortcuts:

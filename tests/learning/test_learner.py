@@ -11,7 +11,7 @@ from raypipe.config.method import LossConfig, WarmStartConfig
 from raypipe.config.roles import GeneratorConfig, LearnerConfig
 from raypipe.engines.torch_engine import TorchEngine
 from raypipe.learning import scorer
-from raypipe.learning.learner import Learner
+from raypipe.learning.learner import Learner, _warm_start_batches
 from raypipe.learning.packing import Path, pack_paths, paths_of
 from raypipe.protocols.engine import Request
 from raypipe.tree import Group, Node, Tree, tokens_of
@@ -232,3 +232,11 @@ def test_without_zero_one_rank_takes_the_same_steps_and_checkpoints_go_both_ways
         plain, sharded = learner_at(1), learner_at(2)
         plain.optimizer.load_state(states[1])
         sharded.optimizer.load_state(states[0])
+
+
+def test_a_balanced_warm_start_spreads_long_episodes_evenly_over_its_batches():
+    episodes = [[Node(observation_ids=[n])] * (3 if n < 4 else 2) for n in range(16)]
+    config = WarmStartConfig(demonstrations=16, epochs=1, balanced=True)
+    batches = list(_warm_start_batches(episodes, config, seed=0))
+    assert [sorted(map(len, batch)) for batch in batches] == [[2, 2, 2, 3]] * 4
+    assert sorted(each[0].observation_ids[0] for batch in batches for each in batch) == list(range(16))
