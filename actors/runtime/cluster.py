@@ -25,6 +25,7 @@ _LOCAL_DEFAULTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_AUTO_CONNECT": "0",  # Otherwise a Serve thread starts another Ray after ours has ended.
     "RAY_worker_niceness": "0",  # At Ray's 15, any other busy process would take nearly all of a core.
+    "RAY_enable_worker_prestart": "0",  # No actor could use such a worker, which lacks our runtime_env.
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
     "TOKENIZERS_PARALLELISM": "false",

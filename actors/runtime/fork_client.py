@@ -26,21 +26,24 @@ def main() -> None:
         and context.get("py_executable", sys.executable) == sys.executable
         and not (context.get("command_prefix") or context.get("container") or arguments[0].startswith("-"))
     )
-    if not (is_plain and _run_in_fork(address, arguments, dict(os.environ) | variables)):
-        os.execv(sys.executable, [sys.executable, usual_launcher, *sys.argv[1:]])
+    if is_plain:
+        _run_in_fork(address, arguments, dict(os.environ) | variables)
+    os.execv(sys.executable, [sys.executable, usual_launcher, *sys.argv[1:]])
 
 
-def _run_in_fork(address: str, arguments: list[str], environment: dict[str, str]) -> bool:
-    """Run the worker in a fork until it ends. Return False if there is no server to make one."""
-    has_started = False
+def _run_in_fork(address: str, arguments: list[str], environment: dict[str, str]) -> None:
+    """Have the server start the worker, and last as long as that does. Return only if there is no server."""
     with suppress(OSError), socket.socket(socket.AF_UNIX) as link:
         link.connect(address)
         socket.send_fds(link, [b"\0"], [1, 2])
         request = [arguments, environment, resource.getrlimit(resource.RLIMIT_NOFILE)]
         link.sendall(f"{json.dumps(request)}\n".encode())
-        while link.recv(1):
-            has_started = True
-    return has_started
+        if link.recv(1):
+            os.dup2(link.fileno(), 0)
+            with suppress(OSError):
+                os.execlp("cat", "cat")  # It waits for the socket to close in a tenth of Python's memory.
+            link.recv(1)
+            sys.exit()
 
 
 if __name__ == "__main__":
