@@ -1,4 +1,4 @@
-"""`raypipe train quickstart` against TRL's GRPOTrainer: 48 paths a step, from one warm start.
+"""`raypipe train two-hops` against TRL's GRPOTrainer: 48 paths a step, from one warm start.
 
 The ratio is of paths a second over the first steps. Start-up is given apart. In the first round each side
 goes on, to find when it reaches the same held-out exact match. `sources` puts our savings in one at a time.
@@ -26,6 +26,7 @@ from raypipe.learning.packing import pack_paths
 from raypipe.util.cores import run_in_temporary_thread
 
 EVERY = 4  # steps between evaluations
+CHAINS = [f"expansion={{kind: chains, chains: {PATHS}}}", "advantage=group"]
 SAVINGS = ("none", "engine", "skipping", "packing", "trees")
 
 
@@ -44,12 +45,12 @@ def trl(seed: int, steps: int, target: float = 0.0) -> dict:
     }
 
 
-def ours(recipe: str, seed: int, steps: int, target: float = 0.0) -> dict:
+def ours(method: list[str], seed: int, steps: int, target: float = 0.0) -> dict:
     """It is stopped, and not made shorter, so that it samples ahead and sets its rate as a whole run does."""
     with tempfile.TemporaryDirectory() as scratch:
-        settings = [*work.overrides(Path(scratch)), f"run.seed={seed}"]
+        settings = [*work.overrides(Path(scratch)), *method, f"run.seed={seed}"]
         settings += [f"run.checkpoint_every={EVERY if target else 999}", "run.keep_checkpoints=99"]
-        trained, scores = train(recipe, settings, Path(scratch), stop_after=steps), {}
+        trained, scores = train("two-hops", settings, Path(scratch), stop_after=steps), {}
         for checkpoint in trained.run.checkpoints() if target else ():
             if checkpoint.step % EVERY == 0 and max(scores.values(), default=0) < target:
                 scores[checkpoint.step] = work.exact_match(dict(checkpoint.weights()), given.questions)
@@ -97,8 +98,8 @@ if __name__ == "__main__":
     steps, paths = 1 if given.quick else EVERY, PATHS * work.recipe.flow.groups_per_step
     sides = {
         "trl": trl,
-        "our_trees": lambda *rest: ours("quickstart", *rest),
-        "our_chains": lambda *rest: ours("quickstart-grpo", *rest),
+        "our_trees": partial(ours, []),
+        "our_chains": partial(ours, CHAINS),
     }
     target = 0 if given.quick else given.target
 

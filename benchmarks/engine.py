@@ -1,4 +1,4 @@
-"""The torch engine against vLLM and transformers' `generate`, on a step of the quickstart's tree rollouts.
+"""The torch engine against vLLM and transformers' `generate`, on a step of `two-hops`' tree rollouts.
 
 The ratio is of tokens sampled a second, ours over vLLM's.
 """

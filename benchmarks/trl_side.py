@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer on the quickstart's task. `end_to_end` runs it, after `make setup-peers`."""
+"""TRL's GRPOTrainer on the task of `two-hops`. `end_to_end` runs it, after `make setup-peers`."""
 
 import argparse
 import asyncio

@@ -1,4 +1,4 @@
-"""The quickstart's task in one process, from one warm start that every side shares."""
+"""The task of `two-hops` in one process, from one warm start that every side shares."""
 
 import asyncio
 import random
@@ -49,7 +49,7 @@ class Workload:
     def __init__(self) -> None:
         self.folder = home() / "benchmarks"
         recipe = self.recipe = load_recipe(
-            "quickstart", [f"model.device={device()}", "generator.gpu_memory=null"]
+            "two-hops", [f"model.device={device()}", "generator.gpu_memory=null"]
         )
         self.task = make_task(recipe)
         self.tokenizer, self.splits = Tokenizer.of(recipe.model), self.task.load_splits()
