@@ -80,3 +80,13 @@ def tokenizer_with(template_name, folder):
     sizes = {"vocab_size": len(wrapped), "max_position_embeddings": 8192}
     tiny_model(eos_token_id=end_ids, pad_token_id=end_ids[0], **sizes).save_pretrained(folder)
     return Tokenizer(str(folder))
+
+
+def save_model_with_phrases(folder, phrases):
+    """Save a tiny model with SmolLM2's template. Each phrase is a token, so transcripts are short."""
+    pretrained = tokenizer_with("smollm2", folder).pretrained
+    pretrained.add_tokens(phrases)
+    pretrained.save_pretrained(folder)
+    sizes = {"vocab_size": len(pretrained), "max_position_embeddings": 4096}
+    tiny_model(eos_token_id=pretrained.eos_token_id, **sizes).save_pretrained(folder)
+    return folder

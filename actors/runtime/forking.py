@@ -39,10 +39,8 @@ def forked_workers(modules: Sequence[str], variables: Mapping[str, str]) -> Iter
     """
     address = str(Path(tempfile.mkdtemp(prefix="raypipe-forks-"), "socket"))
     atexit.register(shutil.rmtree, Path(address).parent, ignore_errors=True)
-    with (
-        socket.socket(socket.AF_UNIX) as listener,
-        suppress(OSError),
-    ):  # The path may be too long for a socket.
+    # The path may be too long for a socket.
+    with socket.socket(socket.AF_UNIX) as listener, suppress(OSError):
         listener.bind(address)
         listener.listen()
         arguments = [json.dumps(sys.path), str(listener.fileno()), *modules]
@@ -67,7 +65,7 @@ def serve(descriptor: str, *modules: str) -> None:
     gc.disable()  # Nothing that is imported is garbage, and a collection would touch every shared page.
     with socket.socket(fileno=int(descriptor)) as listener:
         # Ray reads its settings from the environment on import, and only a request brings that.
-        _import(name for name in modules if not name.startswith(("actors", "ray.")))
+        _import(name for name in modules if not name.startswith("actors"))
         while True:
             link, _ = listener.accept()
             _, streams, *_ = socket.recv_fds(link, 1, 2)

@@ -59,9 +59,9 @@ class _GroupEnv:
             path[0].observation_ids, path[0].info = new[0].observation_ids, new[0].info | path[0].info
         shared = _shared_nodes(path, record, new, exchanges)
         real = path[:shared] + new[shared:]
-        for before, node, exchange in list(zip(real, real[1:], exchanges, strict=False))[
-            max(shared - 1, 0) :
-        ]:
+        first_new = max(shared, 1)  # A root has no call of its own.
+        for index, node in enumerate(real[first_new:], first_new):
+            before, exchange = real[index - 1], exchanges[index - 1]
             self.played[id(node)] = _Played(node, before, exchange)
             node.info |= {"is_replayed": True} if exchange in record else {}
         real[-1].info |= _replay_notes(record, exchanges, is_early=shared < len(path))
@@ -70,8 +70,8 @@ class _GroupEnv:
                 "first call", "the agent's first call differs between runs, so it cannot be forked."
             )
         if agent.log:
-            agent.log.nodes += real[max(shared, 1) :]
-        return real[max(shared, 1) :]
+            agent.log.nodes += real[first_new:]
+        return real[first_new:]
 
     def _stand_in(self) -> Node:
         """Return what the expansion gets for a failed episode. It may budget by the length of an episode."""
@@ -118,9 +118,8 @@ class Replaying:
     """Wraps an expansion, so that it can grow an existing agent's trees."""
 
     expansion: Expansion
-    can_score: Callable[
-        [AgentEnv, Problem, Node], bool
-    ]  # whether the episode that ends in a node has a reward
+    # Says whether the episode that ends in a node has a reward.
+    can_score: Callable[[AgentEnv, Problem, Node], bool]
 
     async def grow(self, agent: Agent, problem: Problem, seed: int) -> list[Tree]:
         assert isinstance(agent.env, AgentEnv)

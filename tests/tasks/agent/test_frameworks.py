@@ -12,8 +12,7 @@ from tests.audit import audit, lines
 from tests.command import refusal_of, result_of
 from tests.jobs.local_run import RAYPIPE
 from tests.processes import is_alive
-from tests.templates import tokenizer_with
-from tests.tiny import tiny_model
+from tests.templates import save_model_with_phrases
 from tests.waiting import eventually, free_port
 
 PAGE = Path(__file__).parents[3] / "docs/your-agent.md"
@@ -25,16 +24,9 @@ TAUGHT = ["warm_start.lr=0.01", "warm_start.epochs=50", "learner.lr=1e-3", "gene
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """SmolLM2's template, with whole phrases as tokens so that a transcript is learned in seconds."""
-    pretrained = tokenizer_with("smollm2", folder := tmp_path_factory.mktemp("smollm2")).pretrained
-    pretrained.add_tokens(
-        ['<tool_call>{"name":"price","arguments":{"item":"', '"}}</tool_call>', "assistant"]
-    )
-    pretrained.add_tokens(["Tools:\nprice(item: string) Look up a price.", "What does ", " cost?", "pen"])
-    pretrained.save_pretrained(folder)
-    sizes = {"vocab_size": len(pretrained), "max_position_embeddings": 4096}
-    tiny_model(eos_token_id=pretrained.eos_token_id, **sizes).save_pretrained(folder)
-    return f"model.name={folder}"
+    phrases = ['<tool_call>{"name":"price","arguments":{"item":"', '"}}</tool_call>', "assistant"]
+    phrases += ["Tools:\nprice(item: string) Look up a price.", "What does ", " cost?", "pen"]
+    return f"model.name={save_model_with_phrases(tmp_path_factory.mktemp('smollm2'), phrases)}"
 
 
 @pytest.fixture(autouse=True)

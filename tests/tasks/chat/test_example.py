@@ -11,8 +11,7 @@ from raypipe.models.tokenizer import Tokenizer
 from raypipe.plugins import Problem, rehearse
 from tests.audit import audit, lines
 from tests.command import refusal_of, result_of
-from tests.templates import template_file, tokenizer_with
-from tests.tiny import tiny_model
+from tests.templates import save_model_with_phrases, template_file
 
 PAGE = Path(__file__).parents[3] / "docs/agents.md"
 SYSTEM = """Answer with a number.
@@ -23,14 +22,9 @@ multiply(a: integer, b: integer) Multiply two numbers."""
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """SmolLM2's template, with whole phrases as tokens so that a transcript is learned in seconds."""
-    pretrained = tokenizer_with("smollm2", folder := tmp_path_factory.mktemp("smollm2")).pretrained
-    pretrained.add_tokens(['<tool_call>{"name":"', '","arguments":{"', "}}</tool_call>", "assistant", "tool"])
-    pretrained.add_tokens([*SYSTEM.splitlines(), "price", "multiply", "item", "What do ", " cost?"])
-    pretrained.save_pretrained(folder)
-    sizes = {"vocab_size": len(pretrained), "max_position_embeddings": 4096}
-    tiny_model(eos_token_id=pretrained.eos_token_id, **sizes).save_pretrained(folder)
-    return f"model.name={folder}"
+    phrases = ['<tool_call>{"name":"', '","arguments":{"', "}}</tool_call>", "assistant", "tool"]
+    phrases += [*SYSTEM.splitlines(), "price", "multiply", "item", "What do ", " cost?"]
+    return f"model.name={save_model_with_phrases(tmp_path_factory.mktemp('smollm2'), phrases)}"
 
 
 @pytest.fixture(autouse=True)
