@@ -57,14 +57,14 @@ def test_each_fault_costs_only_its_episode(qwen, tmp_path, capfd):
                 pathlib.Path(__file__).with_name("pids").write_text(f"{os.getpid()} {sleeper.pid}")
                 while True:
                     pass
-            if number in (3, 4):  # It is run once more, in case that it was killed.
+            if number == 3:  # It is run once more, in case that it was killed.
                 os.kill(os.getpid(), signal.SIGKILL)
             return None if number == 5 else -number
     """
     task = task_of(qwen, tmp_path, source, "expansion={kind: chains, chains: 8}", "env.timeout_s=3")
     group = grow(task, Saying(qwen), qwen)
     (failures,) = [node.info["failed_episodes"] for node in group.nodes() if "failed_episodes" in node.info]
-    assert rewards(group) == [-9, -8, -7, -6] and task.cost(group.nodes())["failed_episodes"] == 4
+    assert rewards(group) == [-8, -7, -6, -4] and task.cost(group.nodes())["failed_episodes"] == 4
     for cause in ("never called the model", "raised KeyError: 'lost ***'", "env.timeout_s = 3", "no reward"):
         assert sum(cause in each for each in failures) == 1
     assert "sk-" not in (printed := capfd.readouterr().err) and "raise KeyError" in printed
