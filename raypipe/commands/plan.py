@@ -15,6 +15,7 @@ from raypipe.launch.nodes import Cluster, lay_out_on
 from raypipe.launch.nvidia import check_driver
 from raypipe.launch.resuming import earlier_run, find_fork
 from raypipe.launch.submitted import check_lasting
+from raypipe.models.chat_template import template_of
 from raypipe.models.checks import check_model
 from raypipe.models.memory import Memory, ModelSize, model_size
 from raypipe.problem import Problem
@@ -78,7 +79,10 @@ def make_plan(recipe: Recipe, cluster: Cluster | None = None) -> dict[str, Any]:
 
     model = model_size(recipe.model) if checks["model"]["ok"] else None
     if all(each["ok"] for topic, each in checks.items() if topic not in ("storage", "mlflow", "mirrors")):
-        warnings += make_task(recipe).warnings(problems)
+        try:
+            warnings += make_task(recipe).warnings(problems)
+        except InputError as error:  # An agent or an environment has failed its trial.
+            checks["tools"] = {"ok": False, "detail": str(error)}
     if any(role.gpus for role in layout.roles):
         check("gpus", partial(_gpus, layout, model, cluster, warnings))
     if model:
@@ -147,6 +151,7 @@ def _role(role: Role, need: Memory | None) -> dict[str, Any]:
 
 def _model(recipe: Recipe) -> str:
     check_model(recipe.model.name, recipe.env.max_context_tokens, recipe.generator.tensor_parallel)
+    template_of(recipe.model)
     make_task(recipe).check_template()
     size = model_size(recipe.model)
     return f"{recipe.model.name}: {size.parameters:,} parameters, {size.trained:,} trained; {_paths(recipe)}"

@@ -167,6 +167,9 @@ class AgentTask(AnswerTask):
         cost = self.cost(nodes)
         return cost["tool_calls"] + cost["replayed_tool_calls"]
 
+    def correctness(self, predictions: Sequence[Prediction]) -> None:
+        """Return None. Only BAPO needs it, and an agent that returns rewards has no answers to compare."""
+
     def score_of(self, prediction: Prediction) -> tuple[str, float | None]:
         return super().score_of(prediction) if prediction.f1 is not None else ("reward", prediction.reward)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from raypipe.commands.plan import make_plan
 from raypipe.tree import tokens_of
 from raypipe.util.errors import EngineFailure, InputError, Outage, UnfitProblem
 from tests.processes import is_alive
@@ -250,3 +251,16 @@ def test_workers_share_no_random_state_and_no_import_path_and_prompts_hold_no_ke
     (file := tmp_path / "mine.py").write_text(f"import numpy.random\n{file.read_text()}")
     assert len(set(rewards(grow(task, engine := Saying(qwen), qwen)))) == 4
     assert "*** /the/users/own<" in qwen.decode(engine.requests[0].prompt_ids)
+
+
+def test_validation_takes_an_agent_that_returns_rewards(qwen, tmp_path):
+    task = task_of(qwen, tmp_path, "def run(problem, url, key): return call(url, key, 'Hi') and 0.5")
+    prediction = in_env(task, Saying(qwen), qwen, lambda agent: task.evaluate(agent, PROBLEM))
+    assert (prediction.reward, task.correctness([prediction])) == (0.5, None)
+
+
+def test_a_plan_reports_an_agent_that_cannot_be_loaded(qwen, tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text('{"question": "Why?"}')
+    task = task_of(qwen, tmp_path, "", f"data.train={rows}", f"tracking.uri=sqlite:///{tmp_path}/db")
+    plan = make_plan(task.recipe)
+    assert not plan["ok"] and "needs a function `run" in plan["checks"]["tools"]["detail"]
