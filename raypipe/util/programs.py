@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 MAX_CHARACTERS = 200_000
 
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+
 
 def parse(source: str) -> ast.Module | None:
     """Return the syntax tree, or None if `source` is not Python, or is too long or too deeply nested."""
@@ -30,10 +32,12 @@ def bound_names(statements: Iterable[ast.stmt], is_top_level: bool = False) -> s
     """Return the names that the statements bind. With `is_top_level`, skip those inside definitions."""
     names = set()
     for statement in statements:
-        is_closed = is_top_level and isinstance(statement, ast.FunctionDef | ast.ClassDef)
+        is_closed = is_top_level and isinstance(statement, Definition)
         for node in [statement] if is_closed else ast.walk(statement):
             match node:
-                case ast.Name(name, ast.Store()) | ast.arg(name) | ast.FunctionDef(name) | ast.ClassDef(name):
+                case ast.Name(name, ast.Store()) | ast.arg(name):
+                    names.add(name)
+                case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
                     names.add(name)
                 case ast.alias(name, alias):
                     names.add(alias or name.partition(".")[0])

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from raypipe.problem import CodeSpec
-from raypipe.util.programs import bound_names, parse_statements, used_names
+from raypipe.util.programs import Definition, bound_names, parse_statements, used_names
 
 _MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
 
@@ -25,9 +25,7 @@ def task_from_asserts(sources: Sequence[str], entry: str = "", **fields: Any) ->
     helpers, setup = parse_statements(fields.pop("helpers", "")), parse_statements(fields.pop("setup", ""))
     helpers += [each for each in setup if _is_import(each) or _is_self_contained(each)]
     reference = _parse_if_possible(fields.get("reference") or "")
-    program_names = bound_names(setup) | {
-        each.name for each in reference if isinstance(each, ast.FunctionDef | ast.ClassDef)
-    }
+    program_names = bound_names(setup) | {each.name for each in reference if isinstance(each, Definition)}
     free_names = used_names(statements) - bound_names(statements) - bound_names(helpers, is_top_level=True)
     dotted = {getattr(node.value, "id", "") for node in _walk(statements) if isinstance(node, ast.Attribute)}
     modules = (free_names - program_names) & dotted & sys.stdlib_module_names
@@ -41,9 +39,7 @@ def task_from_asserts(sources: Sequence[str], entry: str = "", **fields: Any) ->
     call_names = used_names(
         node for node in _walk(statements) if isinstance(node, ast.Call) and used_names([node.func]) & names
     )
-    needed = [
-        each for each in statements if _is_import(each) or isinstance(each, ast.FunctionDef | ast.ClassDef)
-    ]
+    needed = [each for each in statements if _is_import(each) or isinstance(each, Definition)]
     setup += [each for each in needed if bound_names([each], is_top_level=True) & call_names - names]
     tests = _split(statements, names)
     return CodeSpec(
@@ -102,7 +98,7 @@ def _split(statements: list[ast.stmt], names: set[str]) -> tuple[str, ...]:
         if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Compare):
             raise ValueError(f"`{ast.unparse(statement):.80}` lacks its `assert`")
         pending.append(statement)
-        if isinstance(statement, ast.FunctionDef | ast.ClassDef) or not _has_check(statement, checkers):
+        if isinstance(statement, Definition) or not _has_check(statement, checkers):
             continue
         if used_names(pending) & names:
             tests.append(pending)

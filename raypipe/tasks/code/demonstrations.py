@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from raypipe.problem import Problem
 from raypipe.tasks.code.env import CodeEnv
+from raypipe.tasks.code.replies import reference_of
 from raypipe.tree import Node
 from raypipe.util.errors import InputError, UnfitProblem
 
@@ -15,7 +16,8 @@ async def derive_programs(
     """Return `count` demonstrations, each a random problem answered with its reference solution."""
     paths = []
     for problem in random.Random(seed).sample(problems, len(problems)):
-        if problem.spec.reference and len(ids := env.write(problem.spec.reference)) <= env.max_action_tokens:
+        program = reference_of(problem.spec)
+        if program and len(ids := env.write(program)) <= env.max_action_tokens:
             try:
                 paths.append([await env.root(problem), Node(action_ids=ids)])
             except UnfitProblem:

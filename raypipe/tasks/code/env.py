@@ -11,7 +11,7 @@ from raypipe.protocols.environment import Outcome, prompt_node
 from raypipe.services.grading.grader import Grade, Verdict
 from raypipe.tasks.code.codebleu import codebleu
 from raypipe.tasks.code.references import References
-from raypipe.tasks.code.replies import before_closing_fence, code_in
+from raypipe.tasks.code.replies import before_closing_fence, code_in, reference_of
 from raypipe.tree import Node
 from raypipe.util.programs import fenced, parse
 from raypipe.util.shared_calls import SharedCalls
@@ -84,7 +84,7 @@ class CodeEnv:
             "feedback": self._feedback(spec, verdict),
         }
         if spec.reference:
-            trial["codebleu"] = await asyncio.to_thread(codebleu, spec.whole(code), spec.reference)
+            trial["codebleu"] = await asyncio.to_thread(codebleu, spec.whole(code), reference_of(spec))
         return trial
 
     def _ask(self, text: str) -> list[int]:

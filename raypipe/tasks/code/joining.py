@@ -4,7 +4,7 @@ import ast
 import builtins
 from collections.abc import Collection, Sequence
 
-from raypipe.util.programs import bound_names, parse, used_names
+from raypipe.util.programs import Definition, bound_names, parse, used_names
 
 _UNLISTED = "*"  # Stands for what `import *` and `from __future__` provide.
 
@@ -61,7 +61,7 @@ def _defined(statement: ast.stmt) -> set[str]:
 
 def _changed(statement: ast.stmt) -> set[str]:
     """Return the names whose objects a statement changes, as `table[0] = 1` and `primes.append(2)` do."""
-    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+    if isinstance(statement, Definition):
         return set()
     changed: list[ast.AST] = []
     for node in ast.walk(statement):

@@ -4,7 +4,7 @@ import re
 
 from raypipe.problem import CodeSpec
 from raypipe.services.grading.grader import Grade
-from raypipe.tasks.code.replies import code_in
+from raypipe.tasks.code.replies import reference_of
 from raypipe.util.errors import UnfitProblem
 from raypipe.util.shared_calls import SharedCalls
 
@@ -37,7 +37,7 @@ class References:
         if not (spec.reference and spec.reference.strip()):
             found = _OUT_OF_REACH.search("\n".join(spec.tests))
             return f"its tests use `{found[0]}`, which does not reach the program's process" if found else ""
-        verdict = await self._grade(spec, code_in(spec.reference, spec.names))
+        verdict = await self._grade(spec, reference_of(spec))
         for number, failure in enumerate(verdict.failures, 1):
             if failure:
                 cause = " ".join(failure.split()).rstrip(".")

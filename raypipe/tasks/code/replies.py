@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from raypipe.problem import CodeSpec
 from raypipe.tasks.code.joining import Definitions
 from raypipe.util.programs import MAX_CHARACTERS, parse
 
@@ -70,6 +71,11 @@ def code_in(reply: str, names: Sequence[str] = ()) -> str:
     definitions = Definitions([block.code for block in blocks if block.is_code])
     programs = [(block, _with_helpers(block, definitions, names)) for block in blocks]
     return max(reversed(programs), key=lambda each: _rank(each[0], each[1], names))[1]
+
+
+def reference_of(spec: CodeSpec) -> str:
+    """Return a problem's reference solution without any fence or prose around it, or "" if it has none."""
+    return code_in(spec.reference or "", spec.names)
 
 
 def before_closing_fence(reply: str) -> str:

@@ -25,6 +25,7 @@ from raypipe.tasks.code.evaluation import attempts, predict_programs
 from raypipe.tasks.code.files import CodeReader
 from raypipe.tasks.code.functions import generate_functions
 from raypipe.tasks.code.metrics import CODE_METRICS
+from raypipe.tasks.code.replies import reference_of
 from raypipe.tasks.code.rewards import LearnedReward, TestsReward
 from raypipe.tasks.code.thompson import Thompson
 from raypipe.tree import Node
@@ -127,7 +128,7 @@ class CodeTask(Task):
 
     async def sample_episode(self, env: Environment, problem: Problem) -> list[Node]:
         assert isinstance(env, CodeEnv)
-        program = problem.spec.reference or "# A sample program"
+        program = reference_of(problem.spec) or "# A sample program"
         return [await self.preview(env, problem), Node(action_ids=env.write(program))]
 
     def describe_golds(self, golds: Sequence[str]) -> str:

@@ -201,3 +201,8 @@ def test_other_styles_of_test_tell_right_from_wrong(grade, test, right, wrong, s
 )
 def test_the_habits_of_contest_programs(grade, program):
     assert grade(program, CodeSpec(cases=(("21", "42"),))) == [None]
+
+
+def test_a_script_has_only_the_modules_that_it_imports(grade):
+    spec, program = CodeSpec(cases=(("7", "7"),)), "print(sys.stdin.read())"
+    assert grade(f"import sys\n{program}", spec) == [None] and "NameError" in grade(program, spec)[0]

@@ -98,3 +98,8 @@ def test_a_script_of_the_hub_gives_each_input_its_own_result(pairs):
 def test_checks_that_nothing_calls_are_refused(unrun):
     with pytest.raises(ValueError, match="must stand at the top level"):
         task_from_asserts([unrun, "assert f(1) == 1"])
+
+
+def test_the_definition_of_an_async_check_is_no_test_of_its_own():
+    spec = task_from_asserts(["import asyncio\nasync def main():\n    assert f(1) == 2\nasyncio.run(main())"])
+    assert (spec.names, spec.size) == (("f",), 1)

@@ -63,6 +63,7 @@ def test_feedback_is_cut_to_its_budget_and_keeps_both_parts(tokenizer):
         (ZERO, RIGHT, 0, 1 / 3),
         (ZERO, None, 0.5, 1 / 3),
         (RIGHT, RIGHT, 0.5, 1),
+        (RIGHT, f"So:\n```python\n{RIGHT}\n```", 0.5, 1),
         (RIGHT + " +", RIGHT, 0.5, 0),
         ("# nothing", RIGHT, 0.5, 0),
     ],

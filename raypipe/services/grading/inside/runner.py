@@ -27,6 +27,8 @@ _STREAMS: dict[Any, Any] = {"/dev/stdin": 0, "/dev/stdout": 1}
 def run_script(job: dict[str, Any]) -> None:
     """Run a program that reads standard input and prints its answer."""
     names = vars(sys.modules["__main__"])
+    for name in ("marshal", "sys", "_"):  # The loader's, which would stand in for an import that is missing.
+        names.pop(name, None)
     names["open"] = _open
     try:
         _load(job, names)
