@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -17,7 +18,7 @@ T = TypeVar("T")
 _LOOK_EVERY_S = 0.02
 _LINGER_S = 0.15  # How long a process counts as busy after a layer, since it will probably run another.
 _MAX_HOLD_S = 3600
-_SMOOTHING = 0.05  # the weight of each new count of other programs' threads
+_MEASURE_EVERY_S = 1.0  # how often other programs' use of the cores is measured
 _TOLERANCE = 0.5  # They may use this much of a core that we also use.
 
 
@@ -36,14 +37,17 @@ class CoreShare:
     """A process's share of the cores: torch's thread count, divided among the busy processes.
 
     With fixed shares, half the cores idle whenever one role waits. With no shares, the threads compete for
-    the cores. Each process has a marker file in `folder`, whose modification time says until when it is busy.
+    the cores. Each process has a marker file in `folder`, which holds its id, and whose modification time
+    says until when it is busy.
     """
 
     def __init__(self, folder: Path, name: str, cores: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._marker, self._cores = folder / name, cores
         self._checked_at, self._is_held = -math.inf, False
-        self._other_threads = 0.0
+        self._marker.write_text(str(os.getpid()))
+        self._measured_at, self._other_seconds = time.monotonic(), _seconds_of_others(folder)
+        self._other_cores = 0.0
         self._mark_busy(0)
 
     def follow(self, model: torch.nn.Module) -> None:
@@ -79,18 +83,20 @@ class CoreShare:
             others = sum(
                 each.stat().st_mtime > now for each in self._marker.parent.iterdir() if each != self._marker
             )
-            if (threads := max(1, self._free_cores(1 + others) // (1 + others))) != torch.get_num_threads():
+            if (threads := max(1, self._free_cores() // (1 + others))) != torch.get_num_threads():
                 torch.set_num_threads(threads)
 
-    def _free_cores(self, busy: int) -> int:
-        """Return the cores that other programs have left lately, given how many of our processes are busy.
+    def _free_cores(self) -> int:
+        """Return the cores that other programs have left lately.
 
         OpenMP's threads spin while they wait for each other, so one that shares its core stalls them all.
         """
-        others = max(0, _runnable_threads() - busy * torch.get_num_threads())
-        self._other_threads += _SMOOTHING * (others - self._other_threads)
-        # In a container, the count is of the whole host, whose other cores take them first.
-        return min(self._cores, int(max(self._cores, os.cpu_count() or 1) - self._other_threads + _TOLERANCE))
+        if (elapsed := time.monotonic() - self._measured_at) >= _MEASURE_EVERY_S:
+            before, self._other_seconds = self._other_seconds, _seconds_of_others(self._marker.parent)
+            self._measured_at += elapsed
+            self._other_cores = (self._other_seconds - before) / elapsed
+        # In a container, the measure is of the whole host, whose other cores take that work first.
+        return min(self._cores, int(max(self._cores, os.cpu_count() or 1) - self._other_cores + _TOLERANCE))
 
     def _mark_busy(self, seconds: float) -> None:
         with suppress(OSError):
@@ -98,8 +104,14 @@ class CoreShare:
             os.utime(self._marker, (until := time.time() + seconds, until))
 
 
-def _runnable_threads() -> int:
-    """Return how many threads of the whole machine are running or ready to, or 0 if the system cannot say."""
-    with suppress(OSError):
-        return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
-    return 0
+def _seconds_of_others(folder: Path) -> float:
+    """Return the processor time that the machine has spent on anything but the processes marked in `folder`.
+
+    The count of runnable threads would be simpler, but it is too high while Ray's daemons wake and sleep.
+    """
+    machine = psutil.cpu_times()
+    seconds: float = machine.user + machine.nice + machine.system
+    for marker in folder.iterdir():
+        with suppress(OSError, ValueError, psutil.Error):
+            seconds -= sum(psutil.Process(int(marker.read_text())).cpu_times()[:2])
+    return seconds

@@ -1,15 +1,21 @@
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import psutil
 import pytest
 import torch
 
 from raypipe.util import cores
-from raypipe.util.cores import CoreShare
+from raypipe.util.cores import CoreShare, _seconds_of_others
 from tests.tiny import tiny_model
 
 
 @pytest.fixture(autouse=True)
 def own_threads(monkeypatch):
     monkeypatch.setattr(cores, "_LOOK_EVERY_S", 0)
-    monkeypatch.setattr(cores, "_runnable_threads", lambda: 0)  # Other tests run beside this one.
+    monkeypatch.setattr(cores, "_seconds_of_others", lambda _: 0)  # Other tests run beside this one.
     before = torch.get_num_threads()
     yield
     torch.set_num_threads(before)
@@ -33,12 +39,25 @@ def test_it_leaves_cores_to_other_programs_while_they_are_busy(
     machine, others, expected, tmp_path, monkeypatch
 ):
     def threads_beside(count):
-        monkeypatch.setattr(cores, "_runnable_threads", lambda: torch.get_num_threads() + count)
-        for _ in range(100):
-            with share.held():
-                pass
-        return torch.get_num_threads()
+        spent.update(clock=spent["clock"] + 10, others=spent["others"] + 10 * count)
+        with share.held():
+            return torch.get_num_threads()
 
+    spent = {"clock": 0, "others": 0}
+    monkeypatch.setattr(cores, "time", SimpleNamespace(time=time.time, monotonic=lambda: spent["clock"]))
+    monkeypatch.setattr(cores, "_seconds_of_others", lambda _: spent["others"])
     monkeypatch.setattr(cores.os, "cpu_count", lambda: machine)
     share = CoreShare(tmp_path, "mine", 4)
-    assert [threads_beside(count) for count in (0, others, 0)] == [4, expected, 4]
+    assert [threads_beside(count) for count in (0.3, others, 0.3)] == [4, expected, 4]
+
+
+def test_the_runs_own_work_is_not_that_of_other_programs(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "cpu_times", lambda: SimpleNamespace(user=70, nice=10, system=20))
+    work = "import time\nwhile time.process_time() < 0.3: pass\nprint(flush=True)\ninput()"
+    with subprocess.Popen([sys.executable, "-c", work], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as own:
+        own.stdout.readline()
+        (tmp_path / "learner").write_text(str(own.pid))
+        (tmp_path / "half written").touch()
+        assert _seconds_of_others(tmp_path) == pytest.approx(99.7, abs=0.1)
+        own.communicate(b"\n")
+    assert _seconds_of_others(tmp_path) == 100
