@@ -17,6 +17,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from raypipe.config.recipe import Recipe, kinds_of
+from raypipe.config.section import Files
 
 PAGE = Path(__file__).with_name("keys.md")
 _OPENING = """\
@@ -66,6 +67,8 @@ def _keys(
         shown = "required" if field.is_required() and type(given) is not model else _shown(default)
         inner = _models(field)
         values = "section" if inner and not isinstance(default, str) else _values(schemas[name])
+        if field.metadata == [*get_args(Files)[1:]]:
+            values = "a file, or a list"
         yield Key(prefix + name, values, shown, _meaning(model, name), kind)
         for each in inner:
             tag = each.model_fields["kind"].default if kinds_of(field) else kind
@@ -95,7 +98,7 @@ def _values(schema: dict[str, Any]) -> str:
         return f"[{', '.join(map(_values, schema['prefixItems']))}]"
     if schema["type"] == "array":
         items = _values(schema["items"])
-        return "a file, or a list" if items == "text" else f"a list of {items}"
+        return "a list of texts" if items == "text" else f"a list of {items}"
     if pattern := schema.get("pattern"):
         return "URL" if pattern.startswith("^http") else f"text like `{pattern}`"
     name = _TYPES.get(schema["type"], schema["type"])

@@ -46,7 +46,9 @@ def ask(
         check_question(question)
         prepare_environment()
         # For one question, vLLM's start would take longer than it saves.
-        chosen = choose_agent(model, recipe, corpus, ["generator.engine=torch", *(overrides or [])])
+        chosen = choose_agent(
+            model, recipe, corpus, ["generator={engine: torch, tensor_parallel: 1}", *(overrides or [])]
+        )
         for warning in chosen.warnings():
             say(f"Warning: {warning}")
         with redirect_stdout(sys.stderr):

@@ -11,6 +11,7 @@ from filelock import FileLock
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
 from raypipe.config.loading import load_recipe, shipped_recipes
+from raypipe.data.sources import split_mapping
 from raypipe.util.errors import InputError, first_line
 from raypipe.util.storage import PULLED, expand
 
@@ -70,7 +71,9 @@ def _files_of(name: str) -> list[str]:
         data = each.data
         places += [*data.train, *data.validation, *data.test, data.corpus]
         places.append(each.index.index if each.index else None)
-    named = [place.removeprefix(PULLED) for place in places if place and place.startswith(PULLED)]
+    named = [
+        split_mapping(place)[0].removeprefix(PULLED) for place in places if place and place.startswith(PULLED)
+    ]
     if unknown := set(named) - FILES.keys():
         raise InputError(
             f"The recipe {name} names {PULLED}{min(unknown)}, which is no file that can be pulled."

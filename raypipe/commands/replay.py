@@ -30,6 +30,10 @@ def replay_step(run: StoredRun, step: int) -> dict[str, Any]:
             f"{run.shown} no longer has a checkpoint from before step {step}. See run.keep_checkpoints."
         )
     if has_own_reference(recipe):
+        if before[0].step:
+            raise InputError(
+                f"{run.shown} no longer has step 0's checkpoint, the reference model of loss.kl."
+            )
         start = replace(start, reference=before[0])
     if not dist.is_initialized():
         dist.init_process_group(

@@ -180,7 +180,7 @@ class Recipe(Section):
         return self.retriever if self.searches and isinstance(self.retriever, IndexConfig) else None
 
     def plugins(self, trains: bool = True) -> dict[str, PluginFile]:
-        """Return the plug-ins in use, by their keys. Evaluation needs only those that run an episode."""
+        """Return the plug-ins in use, by their keys. Without `trains`, only those that run an episode."""
         used = ["env", "retriever"] if self.searches else ["env"]
         if trains:
             used += ["expansion", "reward", *LEARNER_PLUGINS]

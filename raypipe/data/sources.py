@@ -16,7 +16,7 @@ from raypipe.util.storage import expand, open_bytes, resolve
 __all__ = ["DAMAGE", "Source", "files_of", "is_saved_dataset", "open_sources", "split_mapping", "text_bytes"]
 
 _MAPPING = re.compile(r"#(\w+=[^#/]*)$")
-_TABLE = re.compile(r"\.(jsonl|ndjson|parquet|[ct]sv)(\.gz)?$", re.IGNORECASE)
+_TABLE = re.compile(r"\.(jsonl|ndjson|parquet|[ct]sv)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
 _SHARD = re.compile(r"(data-\d+-of-\d+|dataset)\.arrow")  # what the datasets library's save_to_disk writes
 
 

@@ -34,7 +34,7 @@ _ESCAPE = re.compile(r"_x(00[01][0-9A-F])_")  # how a workbook stores a control 
 
 
 def workbook_rows(source: Source, mapped: Collection[str], sheet_name: str | None) -> Rows:
-    """Yield the rows of the named sheet, or else of the first visible one that holds a table."""
+    """Yield the rows of the named sheet, or else of the visible one whose header matches best."""
     tables = {}
     sheets = _sheets(source, sheet_name)
     for sheet in sheets:

@@ -27,7 +27,7 @@ def read_predictions(
 ) -> list[Prediction]:
     """Read a predictions file, and compute exact match, F1 and IDK afresh.
 
-    `dataset` is for rows that name none. A `scores` column is read only if it holds some of `metrics`.
+    `dataset` is for rows that name none. A `scores` column is read only if `metrics` has all of its keys.
     """
     return [
         prediction_from(record, dataset, row, metrics, matching)
@@ -115,7 +115,7 @@ def _answer(record: Record) -> str | None:
 
 
 def _number(record: Record, name: str, minimum: float = 0) -> float | None:
-    """Return a column as a finite number, or None if it is missing. Only `signed` allows one below 0."""
+    """Return a column as a finite number of at least `minimum`, or None if it is missing."""
     if (value := record.first(name)) is None:
         return None
     try:

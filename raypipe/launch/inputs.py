@@ -67,7 +67,9 @@ class Inputs:
         found = {split: of_problems(problems) for split, problems in splits.items() if problems}
         # Only the user's code can read other columns, and the learner is given none.
         has_own_code = self.recipe.has_own_reward or self.recipe.plugins().keys() - LEARNER_PLUGINS
-        reads_columns = has_own_code or hasattr(self.recipe.env, "command")
+        reads_columns = has_own_code or any(
+            hasattr(each.env, "command") for each in (self.recipe, *self.recipe.members.values())
+        )
         if reads_columns and (not earlier or any(name.endswith("_columns") for name in earlier)):
             found |= {
                 f"{split}_columns": of_columns(problems) for split, problems in splits.items() if problems

@@ -12,7 +12,7 @@ from raypipe.util.errors import UnfitProblem
 
 @dataclass(frozen=True)
 class Outcome:
-    """The result of an action. A reward sees the action's text only through `info`."""
+    """The result of an action. A built-in reward sees the action's text only through `info`."""
 
     info: dict[str, Any]
     observation_ids: list[int] = field(default_factory=list)

@@ -37,7 +37,7 @@ def settings(recipe: Recipe) -> dict[str, Any]:
     """Return the recipe values that all seeds of one experiment share, under dotted keys."""
     values = flat_values(public_values(recipe))
     shared = {key: value for key, value in values if key not in _INCIDENTAL and value is not None}
-    if recipe.selection.kind == "all":  # The first release had no such key, and its runs' groups stay.
+    if recipe.selection.kind == "all":  # The default, which chooses nothing.
         del shared["selection.kind"]
     if _TEMPLATE in shared:  # Each run has its own copy, so the path differs where the text does not.
         shared[_TEMPLATE] = fingerprints.of_value(template_of(recipe.model), digits=8)

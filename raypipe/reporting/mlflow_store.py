@@ -28,7 +28,7 @@ def store_of_a_run(config: TrackingConfig, used: str) -> TrackingConfig:
     """
     if config.uri and "***" not in config.uri:
         return config
-    is_gone = used.startswith("sqlite:///") and not Path(used.removeprefix("sqlite:///")).exists()
+    is_gone = (file := _sqlite_file(used)) and not file.exists()
     uri = os.environ.get("MLFLOW_TRACKING_URI") or (None if is_gone else used or None)
     if uri and "***" in uri:
         raise InputError(f"The password of {uri} was not stored. Set tracking.uri or MLFLOW_TRACKING_URI.")
@@ -39,7 +39,7 @@ def check_store(config: TrackingConfig) -> str:
     """Check the store, and return a line that says where runs would be tracked. A new one is not created."""
     uri, experiment = store_uri(config), _experiment_name(config)
     with explained(uri):
-        if uri.startswith("sqlite:///") and not (file := Path(uri.removeprefix("sqlite:///"))).exists():
+        if (file := _sqlite_file(uri)) and not file.exists():
             Folder(str(file.parent)).try_writing()
             return f"{uri} can be created"
         _find_experiment(_client(uri), experiment)
@@ -119,8 +119,12 @@ def _artifacts_beside(uri: str) -> str | None:
 
     MLflow's default is the working directory, which disappears when a Ray job ends.
     """
-    file = uri.removeprefix("sqlite:///").partition("?")[0]
-    return Path(file).absolute().with_name("artifacts").as_uri() if uri.startswith("sqlite:///") else None
+    file = _sqlite_file(uri)
+    return file.absolute().with_name("artifacts").as_uri() if file else None
+
+
+def _sqlite_file(uri: str) -> Path | None:
+    return Path(uri.removeprefix("sqlite:///").partition("?")[0]) if uri.startswith("sqlite:///") else None
 
 
 @contextmanager

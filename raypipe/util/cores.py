@@ -37,15 +37,15 @@ class CoreShare:
     """A process's share of the cores: torch's thread count, divided among the busy processes.
 
     With fixed shares, half the cores idle whenever one role waits. With no shares, the threads compete for
-    the cores. Each process has a marker file in `folder`, which holds its id, and whose modification time
-    says until when it is busy.
+    the cores. Each process has a marker file in `folder`, which holds its process id, and whose modification
+    time says until when it is busy.
     """
 
     def __init__(self, folder: Path, name: str, cores: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._marker, self._cores = folder / name, cores
         self._checked_at, self._is_held = -math.inf, False
-        self._marker.write_text(str(os.getpid()))
+        self._marker.write_text(str(os.getpid()))  # One that is there is of a process that has died.
         self._measured_at, self._other_seconds = time.monotonic(), _seconds_of_others(folder)
         self._other_cores = 0.0
         self._mark_busy(0)
@@ -100,7 +100,8 @@ class CoreShare:
 
     def _mark_busy(self, seconds: float) -> None:
         with suppress(OSError):
-            self._marker.touch()
+            if not self._marker.exists():
+                self._marker.write_text(str(os.getpid()))
             os.utime(self._marker, (until := time.time() + seconds, until))
 
 

@@ -186,6 +186,7 @@ def test_nested_values_in_cells_and_unrelated_columns(tmp_path, content, mapping
     ("name", "content", "read", "message"),
     [
         ("part.jsonl", '{"text": "t"}', "", "holds data files, such as part.jsonl"),
+        ("part.jsonl.zst", "", "", "holds data files, such as part.jsonl.zst"),
         ("a.csv", "text,Titel\nt,T", "/a.csv#title=Title", "there is no column title"),
         ("a.tsv", 'text\ttitle\n"one\tT\ntwo\tT\n12"\tT', "/a.tsv", "takes in whole rows"),
     ],

@@ -69,3 +69,10 @@ def test_a_recipe_stands_for_its_files_and_a_wrong_name_gets_a_hint():
     assert len(files_named(shipped_recipes())) == 17
     assert files_named(["bapo/qwen2.5-3b"]) == files_named(["wiki-18"]) == ["wiki-18-corpus", "wiki-18-index"]
     assert "Did you mean hotpotqa?" in refusal_of("data", "pull", "hotpot")
+
+
+def test_a_recipes_column_mapping_is_no_part_of_a_files_name(tmp_path):
+    (recipe := tmp_path / "mine.yaml").write_text(
+        "{extends: two-hops, data: {train: 'pulled:nq-train#answer=a'}}"
+    )
+    assert files_named([str(recipe)]) == ["nq-train"]

@@ -65,7 +65,8 @@ def choose_agent(
 def choose_model(model: str, overrides: Sequence[str]) -> Chosen:
     """Return the model that `model` names, with no tools and no task, to run on this machine."""
     run, checkpoint = find_weights(model)
-    values = merge(model_values(model, run), _ONE_WORKER | {"model": {"device": "auto"}})
+    serving = {"model": {"device": "auto"}, "run": {"deterministic": False}}
+    values = merge(model_values(model, run), _ONE_WORKER | serving)
     settled = make_recipe(values | {"data": {"train": ["asked"]}}, overrides, "The model's settings")
     check_models(settled, is_local=True, trains=False)
     return Chosen(portable(settled, RunDirectory(".")), checkpoint).on_this_machine()

@@ -49,5 +49,5 @@ def _stop(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
 
 def _load_pyfunc(path: str, model_config: Mapping[str, Any]) -> RegisteredAgent:
     """Load the export in `path`, as `raypipe ask` would. MLflow calls this, by this name."""
-    overrides = ["generator.engine=torch", *model_config["overrides"]]
+    overrides = ["generator={engine: torch, tensor_parallel: 1}", *model_config["overrides"]]
     return RegisteredAgent(choose_agent(path, model_config["recipe"], model_config["corpus"], overrides))

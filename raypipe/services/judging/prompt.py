@@ -40,7 +40,8 @@ def messages(case: Case) -> list[dict[str, str]]:
 def read_verdict(reply: str) -> bool | None:
     """Return whether the reply says "Correct", or None if it gives no clear verdict.
 
-    The reply must open with a label that is a sentence of its own, and must not take it back.
+    The reply, or its `<judgment>` tag, must open with a label that is a sentence of its own. "Correct"
+    counts only if "incorrect" does not follow.
     """
     reply = _THOUGHT.sub("", reply)
     tagged = _TAGGED.search(reply)

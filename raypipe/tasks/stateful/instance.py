@@ -22,7 +22,7 @@ _MESSAGES = "a text, or a list of chat messages that each have a `role` and a te
 
 @dataclass(frozen=True)
 class Step:
-    """What a reset or an action gave. Two are equal if the model and the reward cannot tell them apart."""
+    """What a reset or an action gave. Two are equal if their messages, reward and `done` are."""
 
     messages: list[dict[str, Any]]
     reward: float = 0.0

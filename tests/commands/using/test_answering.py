@@ -7,7 +7,7 @@ import pytest
 
 from raypipe.commands.using.answering import Answerer
 from raypipe.commands.using.chat import chat_api
-from raypipe.commands.using.loading import choose_agent
+from raypipe.commands.using.loading import choose_agent, choose_model
 from raypipe.config.loading import load_recipe
 from raypipe.config.sandbox import SandboxConfig
 from raypipe.launch.layout import lay_out
@@ -147,6 +147,12 @@ def test_a_run_from_a_cluster_is_asked_on_what_this_machine_has(tmp_path, model_
     layout = lay_out(choose_agent(str(tmp_path), None, None, []).recipe, {"CPU": 2}, False, trains=False)
     assert (layout.generator.max_workers, layout.generator.gpus) == (1, 0)
     assert {section: role.gpus for section, role in layout.served.items()} == {"retriever": 0}
+
+
+def test_the_model_of_a_deterministic_run_can_be_served(tmp_path, model_folder):
+    run = Written(tmp_path, model_folder, "quickstart", "run.deterministic=true", "flow.max_staleness=0")
+    save_checkpoint(run.directory.checkpoints, 0, [], {}, {})
+    assert choose_model(str(tmp_path), []).checkpoint.step == 0
 
 
 def test_a_plain_model_needs_a_corpus_and_a_question(model_folder):
