@@ -1,7 +1,7 @@
 PYTHON ?= python3
 EXTRAS ?= gpu
 BIN := .venv/bin
-BENCHMARKS := end_to_end packing engine overlap scale weights memory
+BENCHMARKS := end_to_end step packing engine overlap scale weights memory
 # The tests read TRL's chat templates and play TextArena's games, and need little that those depend on.
 FOR_TESTS := trl textarena
 FETCH := $(BIN)/python -c 'import sys; from raypipe.models.hub import fetch_model; fetch_model(sys.argv[1])'
@@ -38,10 +38,10 @@ setup-vllm-cpu: .venv-vllm/.ready
 
 setup-peers: .venv-peers/.ready
 
-# It borrows the product's packages, so that both sides of a benchmark have the same torch and transformers.
-.venv-peers/.ready: .venv/.ready
+# It borrows vLLM's packages and so the product's, so that both sides have the same torch and transformers.
+.venv-peers/.ready: .venv-vllm/.ready
 	$(BIN)/python -m venv --clear --without-pip .venv-peers
-	$(BIN)/python -c 'import sysconfig as s; print("import site; site.addsitedir(%r)" % s.get_path("purelib"))' \
+	.venv-vllm/bin/python -c 'import sysconfig as s; print("import site; site.addsitedir(%r)" % s.get_path("purelib"))' \
 		> $$(echo .venv-peers/lib/*/site-packages)/borrowed.pth
 	.venv-peers/bin/python -m pip install --quiet --constraint constraints.txt trl==1.20.0
 	touch $@

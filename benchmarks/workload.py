@@ -1,4 +1,4 @@
-"""The task of `two-hops` in one process, from one warm start that every side shares."""
+"""A recipe's task in one process, from one warm start that every side shares."""
 
 import asyncio
 import random
@@ -31,7 +31,7 @@ from raypipe.services.retrieval.index import open_index
 from raypipe.tasks.families import make_task
 from raypipe.tasks.search.demonstrations import derive
 from raypipe.tasks.user_code.advantage import advantage_rule
-from raypipe.tree import Group
+from raypipe.tree import Group, Tree
 from raypipe.util.concurrency import together
 from raypipe.util.cores import run_in_temporary_thread
 from raypipe.util.storage import Folder, home
@@ -46,21 +46,25 @@ class Timed:
 
 
 class Workload:
-    def __init__(self) -> None:
-        self.folder = home() / "benchmarks"
-        recipe = self.recipe = load_recipe(
-            "two-hops", [f"model.device={device()}", "generator.gpu_memory=null"]
-        )
+    def __init__(self, source: str = "two-hops") -> None:
+        self.source, self.folder = source, home() / "benchmarks"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        recipe = self.recipe = load_recipe(source, [f"model.device={device()}", "generator.gpu_memory=null"])
         self.task = make_task(recipe)
         self.tokenizer, self.splits = Tokenizer.of(recipe.model), self.task.load_splits()
-        write_dataset(generate_world(recipe.data.world), Folder(str(self.folder / "world")))
-        self._index = open_index(str(self.folder / "world/corpus.jsonl"), recipe.index, home() / "indexes")
+        if recipe.data.world:
+            write_dataset(generate_world(recipe.data.world), Folder(str(self.folder / "world")))
+            self._index = open_index(
+                str(self.folder / "world/corpus.jsonl"), recipe.index, home() / "indexes"
+            )
         self.env = self.task.make_env(self.tokenizer, {"retriever": self._search})
         self.reward = self.task.make_reward({})
-        self.warm = self.folder / f"warm-{recipe.warm_start.demonstrations}"
-        if not self.warm.exists():
-            run_in_temporary_thread(self._warm_start)
-        self.model_config = recipe.model.model_copy(update={"name": str(self.warm)})
+        self.model_config = recipe.model
+        if recipe.warm_start:
+            self.warm = self.folder / f"warm-{recipe.warm_start.demonstrations}"
+            if not self.warm.exists():
+                run_in_temporary_thread(self._warm_start)
+            self.model_config = recipe.model.model_copy(update={"name": str(self.warm)})
 
     def search(self, query: str) -> list[Passage]:
         return [hit.passage for hit in self._index.search([query], self.recipe.index.top_k)[0]]
@@ -71,6 +75,15 @@ class Workload:
     def engine(self, model: PreTrainedModel | None = None) -> TorchEngine:
         return run_in_temporary_thread(
             lambda: TorchEngine(model or self.model(), self.tokenizer, self.recipe.generator)
+        )
+
+    async def vllm(self, is_fixed: bool) -> Engine:
+        """vLLM with a roomy cache. Call it in the event loop that will use it."""
+        from raypipe.engines.vllm_engine import VllmEngine
+
+        roomy = self.recipe.generator.model_copy(update={"cache_tokens": 32_768, "batch_tokens": 2048})
+        return VllmEngine(
+            self.model_config, self.tokenizer, roomy, self.recipe.env.max_context_tokens, is_fixed
         )
 
     def learner(self, model: PreTrainedModel, **changes: object) -> Learner:
@@ -88,10 +101,17 @@ class Workload:
     def problems(self, batch: int, size: int | None = None) -> list[Problem]:
         return random.Random(batch).sample(self.splits["train"], size or self.recipe.flow.groups_per_step)
 
-    async def grow(self, engine: Engine, expansion: Expansion, problems: Sequence[Problem]) -> Timed:
+    async def grow(
+        self, engine: Engine, expansion: Expansion, problems: Sequence[Problem], seeds: Sequence[int] = ()
+    ) -> Timed:
         """Scored, and with their advantages."""
-        agent, started = Agent(engine, self.env, self.recipe.generator.temperature), time.monotonic()
-        grown = await together(expansion.grow(agent, each, seed) for seed, each in enumerate(problems))
+
+        async def grow_one(problem: Problem, seed: int) -> list[Tree]:
+            async with Agent(engine, self.env, self.recipe.generator.temperature).on(problem, seed) as agent:
+                return await expansion.grow(agent, problem, seed)
+
+        started = time.monotonic()
+        grown = await together(map(grow_one, problems, seeds or range(len(problems))))
         seconds, groups = time.monotonic() - started, []
         for problem, trees in zip(problems, grown, strict=True):
             groups.append(group := Group(len(groups), problem.dataset, problem.id, 0, trees))
@@ -119,7 +139,12 @@ class Workload:
 
     def overrides(self, folder: Path) -> list[str]:
         """For `raypipe train`, from the same warm start and with no evaluation."""
-        settings = [f"model.name={self.warm}", "warm_start=null", "eval.splits=[]", f"run.dir={folder}/run"]
+        settings = [
+            f"model.name={self.model_config.name}",
+            "warm_start=null",
+            "eval.splits=[]",
+            f"run.dir={folder}/run",
+        ]
         return [*settings, f"tracking.uri=sqlite:///{self.folder}/mlflow.db"]
 
     async def _search(self, query: str) -> list[Passage]:
