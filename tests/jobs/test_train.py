@@ -78,7 +78,7 @@ module.{method} = broken
 @pytest.mark.parametrize(
     ("module", "method"),
     [
-        ("raypipe.engines.slot_model", "SlotModel.compute"),
+        ("raypipe.engines.torch_engine", "TorchEngine._step"),
         ("raypipe.tasks.answers.rewards", "AnswerReward.score"),
         ("raypipe.services.retrieval.bm25", "Bm25Ranker.load"),
     ],
