@@ -144,7 +144,21 @@ def with_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str
     losses = [update.pop("loss") for update in updates if "loss" in update]
     for _, alike in itertools.groupby(losses, key=type):  # `loss=null` still resets the section.
         updates.append({"loss": reduce(merge, alike)})
-    return reduce(merge, updates, values)
+    merged = reduce(merge, updates, values)
+    for key in (override.partition("=")[0] for override in overrides):
+        if _lacks(merged, key.split(".")):
+            warn_once(
+                f"Warning: the override of {key!a:.80} has no effect, because a later one changes "
+                "the kind, provider or file of its section. To keep it, give it after that one."
+            )
+    return merged
+
+
+def _lacks(values: Any, names: Sequence[str]) -> bool:
+    """Return whether a section on the way to a dotted key is there, but has lost the next name."""
+    if not (names and isinstance(values, dict)):
+        return False
+    return names[0] not in values or _lacks(values[names[0]], names[1:])
 
 
 def _validate(model: type[M], values: dict[str, Any], what: str) -> M:

@@ -84,3 +84,17 @@ def test_another_kind_keeps_the_keys_that_it_shares_but_not_an_address():
     remote = ["retriever.top_k=7", "retriever={kind: remote, url: 'http://mine', key_variable: MINE}"]
     web = load_recipe("quickstart", [*remote, "retriever={kind: web, provider: serper}"]).retriever
     assert (web.top_k, web.url, web.key_variable) == (7, None, None)
+
+
+@pytest.mark.parametrize(
+    ("first", "change", "key"),
+    [
+        ("reward={kind: plugin, file: a.py}", "reward.file=b.py", "reward.options.weight"),
+        ("retriever={kind: web, provider: serper}", "retriever.provider=brave", "retriever.key_variable"),
+    ],
+)
+def test_an_override_that_a_later_one_drops_is_named(capsys, first, change, key):
+    load_recipe("quickstart", [first, change, f"{key}=MINE"])
+    assert key not in capsys.readouterr().err
+    load_recipe("quickstart", [first, f"{key}=MINE", change])
+    assert f"the override of '{key}' has no effect" in capsys.readouterr().err
