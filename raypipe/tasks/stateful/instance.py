@@ -18,6 +18,7 @@ from raypipe.util.errors import InputError
 from raypipe.util.secrets import each_text, redact
 
 _MESSAGES = "a text, or a list of chat messages that each have a `role` and a text as `content`"
+_FIELDS = ("messages", "replayed_steps", "reward", "state_id")  # what this family adds to a node's `info`
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ class Instance:
         is_done = bool(reply.done) or reply.answer is not None
         if not (messages := _messages_of(reply.observation)) and not is_done:
             raise wrong(f"a Reply whose observation is {_MESSAGES}")
-        info = info_of(notes) | {"well_formed": bool(reply.well_formed), "reward": float(reply.reward)}
+        info = info_of(notes, _FIELDS)
+        info |= {"well_formed": bool(reply.well_formed), "reward": float(reply.reward)}
         if reply.answer is not None:
             info["answer"] = plain_text(reply.answer)
         return Step(messages, float(reply.reward), is_done, info)

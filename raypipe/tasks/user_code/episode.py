@@ -33,10 +33,13 @@ class Episode:
     answer: str | None
 
 
-def info_of(notes: dict[str, Any]) -> dict[str, Any]:
-    """Return an environment's notes as a node's `info`, and set apart those named like our fields."""
-    clashing = {name: value for name, value in notes.items() if name in _BUILT_IN}
-    others = {name: value for name, value in notes.items() if name not in _BUILT_IN}
+def info_of(notes: dict[str, Any], fields: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Return an environment's notes as a node's `info`, and set apart those named like our fields.
+
+    `fields` are those that a task family adds to the common ones.
+    """
+    clashing = {name: value for name, value in notes.items() if name in _BUILT_IN + fields}
+    others = {name: value for name, value in notes.items() if name not in clashing}
     return others | ({_OWN_NOTES: clashing} if clashing else {})
 
 

@@ -144,6 +144,13 @@ def test_numpy_values_are_taken_and_a_note_may_have_any_name(task, tokenizer):
     assert made.cost(group.kept_paths()[0])["tool_calls"] == 1
 
 
+def test_a_note_named_like_one_of_our_fields_is_kept_beside_it(task, tokenizer):
+    notes = {"reward": 9, "messages": "unread", "state_id": "s1", "replayed_steps": -1}
+    made = task("Wrong", options={"step": f"Reply('On.', reward=0.5, notes={notes})"}, max_turns=2)
+    for leaf in asyncio.run(grown(made, tokenizer)).kept_leaves():
+        assert (leaf.reward, leaf.info["reward"], leaf.info["own_notes"]) == (1, 0.5, notes)
+
+
 def test_a_recipe_that_extends_the_quickstart_is_told_all_that_it_must_change(tmp_path):
     (recipe := tmp_path / "own.yaml").write_text(
         f"extends: quickstart\nenv: {{kind: stateful, file: {FILE}}}"
