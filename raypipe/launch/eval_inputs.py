@@ -79,7 +79,8 @@ def load_eval_inputs(request: EvalRequest, is_local: bool) -> EvalInputs:
     check_lasting(recipe)
     problems = _problems(recipe, request.limit)
     if fault := _reward_fault(recipe):
-        if not run or recipe.reward != run.recipe.reward:  # The user has just named this reward.
+        trained = [each.reward for each in (run.recipe, *run.recipe.members.values())] if run else []
+        if recipe.reward not in trained:  # The user has just named this reward.
             raise InputError(fault)
         recipe = _without_reward(recipe)
     check_models(recipe, is_local, trains=False, takes_endpoint=True)

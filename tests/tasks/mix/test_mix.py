@@ -207,3 +207,15 @@ def test_the_example_trains_resumes_and_is_used(example, no_ray):
     assert result_of("ask", export, "Who?", "--recipe", f"{export}/agent.yaml", "task=facts")["steps"]
     alone = result_of("eval", "run", "--data", "sums.jsonl", "task=sums")
     assert alone["reward"] == pytest.approx(means["sums"]) and "f1" in alone
+
+
+def test_a_task_whose_reward_file_is_gone_is_evaluated_without_its_reward(example, no_ray):
+    Path("own.py").write_text("class Own:\n    def score(self, problem, episode):\n        return 1.0\n")
+    own = ["env.tasks.sums.reward={kind: plugin, file: own.py}", "env.tasks.facts.env.max_turns=1"]
+    result_of(
+        "train", "mix.yaml", "run={dir: run, steps: 1}", "flow.groups_per_step=2", "eval.splits=[]", *own
+    )
+    Path("own.py").unlink()
+    report = result_of("eval", "run", "task=sums")
+    assert "f1" in report and "reward" not in report
+    assert "other.py" in refusal_of("eval", "run", "task=sums", "reward.file=other.py")
