@@ -9,7 +9,13 @@ from raypipe.commands import capacity, memory
 from raypipe.commands.host_memory import memory_warnings
 from raypipe.config.recipe import Recipe
 from raypipe.launch.earlier import has_records
-from raypipe.launch.inputs import check_learner_plugins, keep_earlier_rules, load_data, load_plugins
+from raypipe.launch.inputs import (
+    check_learner_plugins,
+    keep_earlier_rules,
+    load_data,
+    load_plugins,
+    refuse_endpoint,
+)
 from raypipe.launch.layout import Layout, Role, lay_out, this_machine
 from raypipe.launch.nodes import Cluster, lay_out_on
 from raypipe.launch.nvidia import check_driver
@@ -150,6 +156,7 @@ def _role(role: Role, need: Memory | None) -> dict[str, Any]:
 
 
 def _model(recipe: Recipe) -> str:
+    refuse_endpoint(recipe)
     check_model(recipe.model.name, recipe.env.max_context_tokens, recipe.generator.tensor_parallel)
     template_of(recipe.model)
     make_task(recipe).check_template()

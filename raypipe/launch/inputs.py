@@ -197,10 +197,15 @@ def check_learner_plugins(recipe: Recipe) -> None:
         PluginLoss(recipe.loss).check()
 
 
+def refuse_endpoint(recipe: Recipe) -> None:
+    if recipe.model.endpoint:
+        raise InputError("Only `raypipe eval` takes model.endpoint. Set it to null.")
+
+
 def check_models(recipe: Recipe, is_local: bool, trains: bool, takes_endpoint: bool = False) -> None:
     """Check that the plug-ins, the services, the model and its engine could all start."""
-    if recipe.model.endpoint and not takes_endpoint:
-        raise InputError("Only `raypipe eval` takes model.endpoint. Set it to null.")
+    if not takes_endpoint:
+        refuse_endpoint(recipe)
     warn_of_masked_prompt(recipe)
     for name, member in recipe.members.items():  # First, so that an error names the member.
         with naming(name):

@@ -12,6 +12,7 @@ from tokenizers import decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
 from raypipe.agent import Agent
+from raypipe.commands.plan import make_plan
 from raypipe.config.loading import load_recipe, make_recipe
 from raypipe.config.roles import EndpointConfig, ModelConfig
 from raypipe.engines import endpoint_engine
@@ -368,6 +369,8 @@ def test_a_wrong_key_is_refused_before_anything_is_written_and_training_refuses_
         assert "RAYPIPE_ENDPOINT_KEY" in refusal and KEY not in refusal
         assert (len(server.requests), Path("out").exists()) == (1, False)
         assert "Only `raypipe eval`" in refusal_of("train", "shop", f"model.name={weightless}", *keys)
+        plan = make_plan(load_recipe("shop", [f"model.name={weightless}", *keys]))
+        assert not plan["ok"] and "Only `raypipe eval`" in plan["checks"]["model"]["detail"]
 
 
 def test_the_generator_asks_for_no_gpu_and_leaves_them_to_a_local_judge(weightless, model_folder):
