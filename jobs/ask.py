@@ -40,15 +40,13 @@ def ask(
     """Run an agent once, with no Ray, and show its steps and its answer."""
     with exit_status():
         from actors.runtime.cluster import prepare_environment
-        from raypipe.commands.using.loading import choose_agent
+        from raypipe.commands.using.loading import IN_THIS_PROCESS, choose_agent
         from raypipe.commands.using.questions import check_question
 
         check_question(question)
         prepare_environment()
         # For one question, vLLM's start would take longer than it saves.
-        chosen = choose_agent(
-            model, recipe, corpus, ["generator={engine: torch, tensor_parallel: 1}", *(overrides or [])]
-        )
+        chosen = choose_agent(model, recipe, corpus, [IN_THIS_PROCESS, *(overrides or [])])
         for warning in chosen.warnings():
             say(f"Warning: {warning}")
         with redirect_stdout(sys.stderr):

@@ -26,6 +26,11 @@ class RandomExpansionConfig(Section):
     rounds: NonNegativeInt = 1  # rounds of branching (L)
     keep: PositiveInt | None = None  # leaves of each tree that are scored and trained (K); if null, all
 
+    @property
+    def kept_leaves(self) -> int:
+        """Return the number of each tree's leaves that are scored and trained."""
+        return self.keep or 1 + self.rounds * self.branches
+
     @model_validator(mode="after")
     def _has_enough_leaves(self) -> Self:
         leaves = 1 + self.rounds * self.branches

@@ -355,8 +355,7 @@ class Recipe(Section):
         elif isinstance(self.expansion, ThompsonConfig):
             trees, leaves = 1, self.expansion.children
         else:
-            trees = self.expansion.trees
-            leaves = self.expansion.keep or 1 + self.expansion.rounds * self.expansion.branches
+            trees, leaves = self.expansion.trees, self.expansion.kept_leaves
         if leaves == 1 and (trees == 1 or self.advantage == "tree"):
             raise ValueError("every advantage would be 0: the expansion leaves no two paths to compare")
         return self

@@ -251,4 +251,7 @@ def check_installed(layout: Layout) -> None:
 
 def check_engine(section: str, engine: str) -> None:
     if engine == "vllm" and not find_spec("vllm"):
-        raise InputError(f"vLLM is not installed. Run `make setup-gpu`, or set {section}.engine=torch.")
+        raise InputError(
+            "vLLM is not installed. Run `make setup-gpu` in a checkout, or `pip install 'raypipe[gpu]'`, "
+            f"or set {section}.engine=torch."
+        )

@@ -20,6 +20,7 @@ _ONE_WORKER = {
     "generator": {"workers": 1, "max_workers": None, "tensor_parallel": 1, "engine": "auto"},
     "cluster": {"gpus": None},
 }
+IN_THIS_PROCESS = "generator={engine: torch, tensor_parallel: 1}"  # the override that answers without Ray
 _NO_JUDGE = {"llm_judge": None, "boundary": None}
 
 

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 from typing import Any, TypeVar
 
 from raypipe.commands.using.answering import Answerer
-from raypipe.commands.using.loading import Chosen, choose_agent
+from raypipe.commands.using.loading import IN_THIS_PROCESS, Chosen, choose_agent
 
 T = TypeVar("T")
 
@@ -49,5 +49,5 @@ def _stop(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
 
 def _load_pyfunc(path: str, model_config: Mapping[str, Any]) -> RegisteredAgent:
     """Load the export in `path`, as `raypipe ask` would. MLflow calls this, by this name."""
-    overrides = ["generator={engine: torch, tensor_parallel: 1}", *model_config["overrides"]]
+    overrides = [IN_THIS_PROCESS, *model_config["overrides"]]
     return RegisteredAgent(choose_agent(path, model_config["recipe"], model_config["corpus"], overrides))

@@ -64,7 +64,7 @@ class DenseRanker:
         if gpus and (seen := faiss.get_num_gpus()) < gpus:
             raise InputError(
                 f"retriever.gpus is {gpus}, but FAISS sees {seen}. "
-                "Run `make setup-gpu`, which swaps faiss-cpu for faiss-gpu, or set retriever.gpus=0."
+                "Swap faiss-cpu for faiss-gpu, as `make setup-gpu` does, or set retriever.gpus=0."
             )
         self._mapped = open_vectors(folder / VECTORS, self._config.effort)
         if gpus and not isinstance(self._mapped, faiss.IndexFlat):

@@ -65,7 +65,7 @@ def _chains(recipe: Recipe) -> int:
     config = recipe.expansion
     if not isinstance(config, RandomExpansionConfig):
         return ChainsConfig().chains
-    return config.trees * (config.keep or 1 + config.rounds * config.branches)
+    return config.trees * config.kept_leaves
 
 
 class TreesOrChains:
