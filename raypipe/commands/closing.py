@@ -52,10 +52,10 @@ def closing_words(summary: dict[str, Any], recipe: Recipe, source: str) -> str:
         "",
         "Try next:",
         f"  read its rollouts    {_program('raypipe')} view {folder}",
-        f"  put it a question    {_program('raypipe')} ask {folder} '{task.asked_with}'{choice}",
+        f"  ask it a question    {_program('raypipe')} ask {folder} '{task.asked_with}'{choice}",
         f"  see the curves       {curves}",
         f"  trees or chains?     {command} {control}",
-        f"  set two side by side {_program('raypipe')} compare {folder} OTHER_RUN",
+        f"  compare two runs     {_program('raypipe')} compare {folder} OTHER_RUN",
         f"  your own questions   {command} {own_files}",
     ]
     return "\n".join(lines)

@@ -37,7 +37,10 @@ class UpdateCheck:
         `scores` must be computed with no other request in the batch.
         """
         gap = fmean(abs(ours - theirs) for ours, theirs in zip(scores, probe.logprobs, strict=True))
-        print(f"Weights {version}: the probe differs from the learner's by {gap:.3g} a token.", flush=True)
+        print(
+            f"Loaded weights {version}. Log-probabilities differ from the learner's by {gap:.3g} a token.",
+            flush=True,
+        )
         # A tiny step may leave the engine's scores unchanged, but then the gap cannot grow this much.
         is_stale = scores == self._last_scores and gap > 3 * self._last_gap + _MIN_GAP_GROWTH
         if is_stale or not gap <= probe.max_gap:

@@ -34,7 +34,7 @@ def test_xquad_trains_and_the_sampler_stays_at_the_learners_weights(tmp_path, re
     assert "the vllm engine" in (tmp_path / "job.log").read_text()
     gaps = [step["learner/sampler_gap"] for step in lines(tmp_path / "run/metrics.jsonl")[1:]]
     probes = re.findall(
-        r"Weights (\d+): the probe differs from the learner's by (\S+)",
+        r"Loaded weights (\d+)\. Log-probabilities differ from the learner's by (\S+)",
         (tmp_path / "run/run.log").read_text(),
     )
     print(f"Sampler gaps: {gaps}\nProbe differences: {probes}")

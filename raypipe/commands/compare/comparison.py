@@ -269,6 +269,6 @@ def _warnings(
     ]
     if any(len({run.recipe.run.seed for run in group}) < 3 for group in groups):
         warnings.append(
-            "With under three seeds a group, the intervals miss most of the variation between runs."
+            "With fewer than three seeds of a recipe, the intervals miss most of the variation between runs."
         )
     return warnings

@@ -38,7 +38,10 @@ def comparison_in_words(comparison: dict[str, Any], metrics: Sequence[Metric], m
     if first["settings"]:
         sections += ["Recipe keys that differ:", lay_out_table(setting_rows(groups))]
     if any(len(group["curve"]) > 1 for group in groups):
-        sections += ["What training had spent, a run:", _curves(groups, comparison["axes"], metric)]
+        sections += [
+            "What each run had spent on training, on average:",
+            _curves(groups, comparison["axes"], metric),
+        ]
     if comparison["warnings"]:
         sections.append("\n".join(f"Warning: {warning}" for warning in comparison["warnings"]))
     return "\n\n".join(sections)
