@@ -18,7 +18,7 @@ def train(recipe: RecipeSource, overrides: Overrides = None, as_json: AsJson = F
         from raypipe.commands.closing import closing_words
 
         summary = run_recipe(loaded)
-        print_result(summary, closing_words(summary, loaded, recipe), as_json)
+        print_result(summary, closing_words(summary, loaded, recipe, overrides or []), as_json)
 
 
 if __name__ == "__main__":

@@ -12,15 +12,19 @@ from raypipe.config.recipe import Recipe
 from raypipe.evaluation.history import changes, left_out_warning, reported_split
 from raypipe.evaluation.metrics import Metric
 from raypipe.tasks.families import make_task
+from raypipe.util.secrets import redact
 
 _GRPO = "expansion.kind=chains expansion.chains=6 advantage=group"
 _MAX_REASONS = 5
 
 
-def closing_words(summary: dict[str, Any], recipe: Recipe, source: str) -> str:
-    """Return the closing message for a run's summary. `source` names the recipe, as the user gave it."""
+def closing_words(summary: dict[str, Any], recipe: Recipe, source: str, overrides: Sequence[str] = ()) -> str:
+    """Return the closing message for a run's summary. `source` and `overrides` are as the user gave them."""
     task = make_task(recipe)
-    command = f"{_program('raypipe')} train {shlex.quote(source)}"
+    arguments = [source, *(redact(each) for each in overrides if not each.startswith("run.dir="))]
+    if recipe.run.dir:  # Otherwise the suggested commands would try to resume this run.
+        arguments.append("run.dir=null")
+    command = f"{_program('raypipe')} train {shlex.join(arguments)}"
     steps = "1 step" if summary["steps"] == 1 else f"{summary['steps']} steps"
     lines = [f"Trained {steps} in {summary['seconds'] / 60:.1f} minutes."]
     dropped = Counter(summary["dropped"]).most_common()

@@ -1,3 +1,5 @@
+import shlex
+
 from raypipe.commands.closing import closing_words
 from raypipe.config.loading import load_recipe
 from raypipe.evaluation.predictions import Prediction
@@ -34,6 +36,19 @@ def test_validation_is_reported_if_test_was_evaluated_only_once(tmp_path):
     assert "On 200 held-out validation questions" in words and "0.100 -> 0.400" in words
     headlines, *_ = run_page(StoredRun(str(tmp_path)))["tabs"]["Learning"]
     assert headlines["figures"][0][:2] == ("validation F1", "0.100 → 0.400")
+
+
+def test_a_suggested_run_keeps_the_overrides_and_gets_a_folder_of_its_own(tmp_path):
+    summary = store(tmp_path / "run", answered(range(20)), answered(range(80)))
+    (source := tmp_path / "my recipe.yaml").write_text("extends: quickstart\nrun: {dir: runs/mine}")
+    overrides = ["model.name=other", "eval.splits=[validation, test]", "tracking.uri=https://me:pw@host"]
+    words = closing_words(summary, load_recipe(str(source), overrides), str(source), overrides)
+    assert "me:pw" not in words
+    [command] = [line.partition("chains?")[2] for line in words.splitlines() if "chains?" in line]
+    _, _, suggested_source, *suggested = shlex.split(command)
+    control = load_recipe(suggested_source, [each for each in suggested if "***" not in each])
+    assert (control.expansion.kind, control.run.dir) == ("chains", None)
+    assert (control.model.name, list(control.eval.splits)) == ("other", ["validation", "test"])
 
 
 def test_the_report_warns_of_a_task_that_fell_and_of_what_an_endpoint_refused(tmp_path):
