@@ -15,7 +15,7 @@ def settle(sampling_s, learning_s, start, fewest=1, most=16):
     return sizes
 
 
-@pytest.mark.parametrize(("sampling_s", "start"), itertools.product([5, 25, 60, 95], [1, 16]))
+@pytest.mark.parametrize(("sampling_s", "start"), list(itertools.product([5, 25, 60, 95], [1, 16])))
 def test_the_pool_settles_near_the_size_that_just_feeds_the_learner(sampling_s, start):
     sizes = settle(sampling_s, 10, start)
     assert len(set(sizes[-10:])) == 1
