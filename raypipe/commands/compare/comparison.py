@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from raypipe.commands.compare.reversals import reversals
 from raypipe.config.recipe import Recipe
 from raypipe.evaluation.bootstrap import (
     Draws,
@@ -73,6 +74,8 @@ def compare_stored(runs: list[StoredRun], split: str | None = None) -> dict[str,
     groups = _group(runs, split)
     means = [over_seeds([draws[run] for run in group], rng) for group in groups]
     keys, coverage = _differing_keys(groups), _coverage(runs, whole, shared)
+    named = dict(zip(_names(groups), groups, strict=True))
+    answers = {name: [shared[runs.index(run)] for run in group] for name, group in named.items()}
     return {
         "split": split,
         "questions": len(shared[0]),
@@ -89,11 +92,12 @@ def compare_stored(runs: list[StoredRun], split: str | None = None) -> dict[str,
                 "difference": None if mean is means[0] else _estimates(difference(means[0], mean)),
                 "curve": _curve(group, split),
             }
-            for name, group, mean in zip(_names(groups), groups, means, strict=True)
+            for (name, group), mean in zip(named.items(), means, strict=True)
         ],
-        "warnings": _warnings(
-            runs, groups, split, max(map(len, whole)) - len(shared[0]), coverage["unrewarded"]
-        ),
+        "warnings": [
+            *reversals(answers, metrics_of(runs)),
+            *_warnings(runs, groups, split, max(map(len, whole)) - len(shared[0]), coverage["unrewarded"]),
+        ],
     }
 
 
