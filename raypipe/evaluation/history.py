@@ -130,6 +130,9 @@ def left_out_warning(first: Entry, last: Entry) -> str | None:
     else:
         effect = "Both ends leave those questions out, and the rest may be easier."
     effects = [effect] if any(end.get("failed") or end.get("unscored") for end in ends) else []
+    if "paired" in last and first is not last:
+        lost = [name for name in last.get("datasets", {}) if name not in last["paired"].get("datasets", {})]
+        effects += [f"That leaves no question of {', '.join(lost)}."] if lost else []
     if any(end.get("unrewarded") for end in ends):
         effects.append(
             "A question with no reward is left out of the mean reward, but keeps its other scores."

@@ -60,9 +60,11 @@ def _verdict(prediction: Prediction) -> tuple[bool | None, str]:
     """Return whether an answer is right, and that in words. It is None if its task has only a score."""
     if rates := [value for name, value in (prediction.scores or {}).items() if name.startswith(_SOLVED)]:
         return (True, "solved by some sample or repair") if any(rates) else (False, "never solved")
-    for value in (prediction.judged, prediction.math, prediction.em):
+    # The rule is named, since the score beside it may be a reward that disagrees.
+    rules = {"the judge": prediction.judged, "its value": prediction.math, "exact match": prediction.em}
+    for rule, value in rules.items():
         if value is not None:
-            return (True, "right") if value else (False, "wrong")
+            return bool(value), f"{'right' if value else 'wrong'} by {rule}"
     return None, ""
 
 

@@ -54,8 +54,11 @@ def timeline(run: StoredRun) -> dict[str, float]:
     tail = (
         "the last evaluation and checkpoint" if summary.get("status") == "finished" else "after the last step"
     )
+    # A rollback to before step 0 discards its stamp, so the first start cannot be told from what followed.
+    began_again = any(each["to"] is None for each in summary.get("rollbacks", []))
+    head = "start-up, and all before the run began again" if began_again else "start-up and any warm start"
     return {
-        "start-up and any warm start": start,
+        head: start,
         **learner,
         between: max(0, end - start - in_steps),
         tail: max(0, whole - end),

@@ -90,10 +90,11 @@ def rows_under(page, title):
     return [row.split("\t") for row in rows.all_inner_texts()][1:]
 
 
-def test_with_failed_questions_both_ends_are_on_the_rest_and_a_warning_says_so(show):
+@pytest.mark.parametrize("is_old", [False, True])
+def test_with_failed_questions_both_ends_are_on_the_rest_and_a_warning_says_so(show, is_old):
     # The 50 that fail were all wrong at first, so the first end is 70 of 150 and not 70 of 200.
-    store("old", answered(range(70)), answered(range(80), failed=range(150, 200)), is_old=True)
-    page = show("Learning", "view", "old")
+    store("run", answered(range(70)), answered(range(80), failed=range(150, 200)), is_old=is_old)
+    page = show("Learning", "view", "run")
     expect(page.locator("h2").first).to_have_text("From step 0 to step 2, on the same 150 test questions")
     headline = page.locator(".figures .card", has_text="exact match")
     expect(headline).to_contain_text("0.467 → 0.533improved: +0.067 (95% interval +0.0")
@@ -147,6 +148,13 @@ def test_the_time_tab_accounts_for_the_whole_run_and_names_the_bottleneck(show):
     expect(warnings).to_have_count(4)
 
 
+def test_steps_that_were_rolled_back_to_the_start_are_not_called_a_warm_start(show):
+    lines = [{"step": 0, "time/elapsed_s": 505}, {"step": 1, "time/elapsed_s": 515} | STEP]
+    store("run", lines=lines, seconds=515, rollbacks=[{"from": 49, "to": None, "cause": "a role died"}])
+    first, *_ = rows_under(show("Time", "view", "run"), "Where the time went")
+    assert first == ["start-up, and all before the run began again", "505.0", "98%"]
+
+
 def test_better_and_worse_have_every_answer_that_turned_even_in_a_sample(show, monkeypatch):
     monkeypatch.setattr(answers, "_MAX_QUESTIONS", 10)
     # "red" raises F1 for every answer that is still wrong.
@@ -160,6 +168,7 @@ def test_better_and_worse_have_every_answer_that_turned_even_in_a_sample(show, m
         expect(page.locator(".answers td:first-child")).to_contain_text([f"d {n}?" for n in questions])
         expect(page.locator(".answers td:first-child")).to_have_count(len(questions))
         expect(page.locator(".count")).not_to_contain_text("sample")
+    expect(page.locator(".answers")).to_contain_text("wrong by exact match, F1")
     page.get_by_label("questions", exact=True).select_option("right in none")
     expect(page.locator(".count")).to_contain_text("the page holds 10 of the 178 such questions")
 
@@ -203,4 +212,16 @@ def test_a_comparison_begins_with_which_is_better_and_whether_that_is_clear(show
     assert unclear.startswith("No clear difference between lora and quickstart:")
     assert "0.510 against 0.500" in unclear and unclear.endswith(
         "includes zero. This rests on all 200 questions."
+    )
+
+
+def test_a_comparison_warns_of_a_dataset_on_which_the_other_recipe_is_better(show):
+    for source, easy, hard in [("quickstart", 20, 30), ("quickstart-grpo", 80, 10)]:
+        results = answered(range(easy), range(100), "easy") + answered(range(hard), range(50), MARKUP)
+        store(source, results, source=source)
+    page = show("Learning", "compare", "quickstart", "quickstart-grpo")
+    expect(page.locator(".lead")).to_contain_text("quickstart-grpo is better than quickstart")
+    expect(page.locator(".warning", has_text="unlike")).to_have_text(
+        f"On {MARKUP}, unlike on all the questions together, quickstart is better than quickstart-grpo: "
+        "its F1 is higher by 0.400."
     )
