@@ -21,10 +21,12 @@ _MAX_REASONS = 5
 def closing_words(summary: dict[str, Any], recipe: Recipe, source: str, overrides: Sequence[str] = ()) -> str:
     """Return the closing message for a run's summary. `source` and `overrides` are as the user gave them."""
     task = make_task(recipe)
-    arguments = [source, *(redact(each) for each in overrides if not each.startswith("run.dir="))]
-    if recipe.run.dir:  # Otherwise the suggested commands would try to resume this run.
-        arguments.append("run.dir=null")
-    command = f"{_program('raypipe')} train {shlex.join(arguments)}"
+
+    def command(*left_out: str) -> str:
+        kept = [redact(each) for each in overrides if not each.startswith(("run.dir=", *left_out))]
+        anew = ["run.dir=null"] if recipe.run.dir else []  # Otherwise it would try to resume this run.
+        return f"{_program('raypipe')} train {shlex.join([source, *kept, *anew])}"
+
     steps = "1 step" if summary["steps"] == 1 else f"{summary['steps']} steps"
     lines = [f"Trained {steps} in {summary['seconds'] / 60:.1f} minutes."]
     dropped = Counter(summary["dropped"]).most_common()
@@ -58,9 +60,9 @@ def closing_words(summary: dict[str, Any], recipe: Recipe, source: str, override
         f"  read its rollouts    {_program('raypipe')} view {folder}",
         f"  ask it a question    {_program('raypipe')} ask {folder} '{task.asked_with}'{choice}",
         f"  see the curves       {curves}",
-        f"  trees or chains?     {command} {control}",
+        f"  trees or chains?     {command('expansion')} {control}",
         f"  compare two runs     {_program('raypipe')} compare {folder} OTHER_RUN",
-        f"  your own questions   {command} {own_files}",
+        f"  your own questions   {command()} {own_files}",
     ]
     return "\n".join(lines)
 

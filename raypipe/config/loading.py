@@ -148,8 +148,8 @@ def with_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str
     for key in (override.partition("=")[0] for override in overrides):
         if _lacks(merged, key.split(".")):
             warn_once(
-                f"Warning: the override of {key!a:.80} has no effect, because a later one changes "
-                "the kind, provider or file of its section. To keep it, give it after that one."
+                f"Warning: the override of {key!a:.80} has no effect, because a later one resets its "
+                "section, or changes its kind, provider or file. If it still applies, give it after that one."
             )
     return merged
 

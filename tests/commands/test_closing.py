@@ -28,6 +28,12 @@ def test_a_dataset_that_fell_is_not_hidden_by_the_pooled_rise(tmp_path):
     assert "0.333 -> 0.600  improved" in pooled and "0.600 -> 0.200  got worse" in hard
 
 
+def test_a_dataset_whose_questions_all_failed_is_named(tmp_path):
+    easy, hard = answered(range(20), range(100), "easy"), (range(30), range(50), "hard")
+    words = closing(tmp_path, easy + answered(*hard), easy + answered(*hard, failed=range(50)))
+    assert "That leaves no question of hard." in words
+
+
 def test_validation_is_reported_if_test_was_evaluated_only_once(tmp_path):
     summary = store(tmp_path, answered(range(20)), answered(range(80)))
     summary |= {"eval": summary["eval"][:1], "validation": summary["eval"]}
@@ -42,10 +48,12 @@ def test_a_suggested_run_keeps_the_overrides_and_gets_a_folder_of_its_own(tmp_pa
     summary = store(tmp_path / "run", answered(range(20)), answered(range(80)))
     (source := tmp_path / "my recipe.yaml").write_text("extends: quickstart\nrun: {dir: runs/mine}")
     overrides = ["model.name=other", "eval.splits=[validation, test]", "tracking.uri=https://me:pw@host"]
+    overrides.append("expansion.trees=3")
     words = closing_words(summary, load_recipe(str(source), overrides), str(source), overrides)
     assert "me:pw" not in words
     [command] = [line.partition("chains?")[2] for line in words.splitlines() if "chains?" in line]
     _, _, suggested_source, *suggested = shlex.split(command)
+    assert "expansion.trees=3" not in suggested
     control = load_recipe(suggested_source, [each for each in suggested if "***" not in each])
     assert (control.expansion.kind, control.run.dir) == ("chains", None)
     assert (control.model.name, list(control.eval.splits)) == ("other", ["validation", "test"])
