@@ -126,6 +126,9 @@ def _bottleneck_in_words(steps: Sequence[Line], parts: dict[str, float]) -> list
         f"The bottleneck is {stage}.",
         _REASONS[stage].format(learn=learn, publish=publish, waited=waited),
     ]
+    [(usual, count)] = Counter(bottleneck(_summed([line])) for line in steps).most_common(1)
+    if usual != stage and count > len(steps) / 2:
+        lines.append(f"That is due to a few long steps. In {count:,} of the {len(steps):,}, it was {usual}.")
     if stage == "generation" and total["time/evaluating_s"] and "time/blocked_s" not in total:
         lines.append("This run did not record how long evaluations delayed sampling, so that counts too.")
     if (longest := max(parts, key=lambda name: parts[name])) not in learner:

@@ -148,6 +148,14 @@ def test_the_time_tab_accounts_for_the_whole_run_and_names_the_bottleneck(show):
     expect(warnings).to_have_count(4)
 
 
+def test_a_bottleneck_that_one_long_step_decides_is_set_beside_the_usual_one(show):
+    usual, long = {"time/learn_s": 9, "time/wait_s": 0}, {"time/step_s": 100, "time/wait_s": 97}
+    store("run", lines=[{"step": n} | STEP | each for n, each in enumerate([long, usual, usual], 1)])
+    page = show("Time", "view", "run")
+    expect(page.locator(".lead")).to_have_text("The bottleneck is tools.")
+    expect(page.locator(".notes:visible")).to_contain_text("In 2 of the 3, it was learning.")
+
+
 def test_steps_that_were_rolled_back_to_the_start_are_not_called_a_warm_start(show):
     lines = [{"step": 0, "time/elapsed_s": 505}, {"step": 1, "time/elapsed_s": 515} | STEP]
     store("run", lines=lines, seconds=515, rollbacks=[{"from": 49, "to": None, "cause": "a role died"}])
