@@ -129,7 +129,7 @@ def test_a_folder_of_documents_becomes_a_served_agent(model_folder, no_ray, monk
     runpy.run_path(name)
     # The tiny tokenizer needs more tokens for the same text.
     longer = {"max_observation_tokens": 256, "max_context_tokens": 1024}
-    save_recipe("documents.yaml", recipe, model_folder, env=longer, warm_start={"epochs": 1})
+    save_recipe("documents.yaml", recipe, model_folder, env=longer)
     *commands, serve = commands_of(DOCUMENTS, "raypipe")
     results = follow(commands)
 
@@ -138,7 +138,7 @@ def test_a_folder_of_documents_becomes_a_served_agent(model_folder, no_ray, monk
     assert training["overlap"]["count"] == training["too_long"]["count"] == 0
     assert list(results["index recall"][0]["recall_at_k"].values()) == [1, 1]
     assert results["plan documents.yaml"][0]["warnings"] == []
-    assert lines(Path("runs/documents/metrics.jsonl"))[0]["warm_start/demonstrations"] == 32
+    assert lines(Path("runs/documents/metrics.jsonl"))[0]["warm_start/demonstrations"] == 8
     assert audit("runs/documents")["trained"] == 4
     assert Path(results["view runs/documents"][0]["path"]).samefile("runs/documents/report.html")
 
