@@ -135,4 +135,7 @@ def explained(uri: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # Each kind of store raises errors of its own.
-        raise InputError(f"Cannot use MLflow at {uri}. Check tracking.uri. ({error})") from None
+        advice = "Check tracking.uri."
+        if "out-of-date database schema" in str(error):  # MLflow says this of a newer schema too.
+            advice = "If a newer MLflow has used it, upgrade MLflow here too, or change tracking.uri."
+        raise InputError(f"Cannot use MLflow at {uri}. {advice} ({error})") from None

@@ -1,3 +1,8 @@
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mlflow import MlflowClient, MlflowException
@@ -9,6 +14,7 @@ from raypipe.reporting import tracking
 from raypipe.reporting.labels import Label
 from raypipe.reporting.mlflow_names import MlflowNames
 from raypipe.reporting.traces import Span, Trace
+from raypipe.util.errors import InputError
 from tests.waiting import eventually
 
 
@@ -101,3 +107,12 @@ def test_different_names_stay_different_and_pass_mlflows_own_check(names, also_k
     assert len(set(given_names)) == len(names)
     for name in given_names:
         _validate_metric(name, 0.0, 0, 0)
+
+
+def test_a_store_that_a_newer_mlflow_has_converted_is_explained(tmp_path):
+    config = TrackingConfig(uri=f"sqlite:///{tmp_path}/ours.db")
+    MlflowClient(config.uri).search_experiments()
+    with closing(sqlite3.connect(shutil.copy(tmp_path / "ours.db", tmp_path / "newer.db"))) as newer, newer:
+        newer.execute("UPDATE alembic_version SET version_num = 'from_the_future'")
+    with pytest.raises(InputError, match="If a newer MLflow has used it, upgrade MLflow here too"):
+        tracking.Tracker(TrackingConfig(uri=f"sqlite:///{tmp_path}/newer.db")).start(Label("run", {}, {}))
