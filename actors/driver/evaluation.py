@@ -111,6 +111,7 @@ class _Evaluation:
                 )
             )
         await roles.within("the weights and the tools", together(starting))
+        display.advance(len(problems) - len(rows), "questions answered")
         while rows:
             size = (
                 2 * (recipe.eval.concurrency or recipe.generator.max_groups) * len(await roles.pool.ready())
