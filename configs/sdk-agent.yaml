@@ -29,6 +29,7 @@ learner:
 warm_start:
   file: shipped:sdk-agent/transcripts.jsonl  # Only one in four searches, so the model starts by guessing.
   epochs: 1
+  balanced: true  # Otherwise the model may search too rarely for RL to find that it pays.
 eval:
   every: 10
   splits: [test]
