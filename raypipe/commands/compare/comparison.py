@@ -95,7 +95,7 @@ def compare_stored(runs: list[StoredRun], split: str | None = None) -> dict[str,
             for (name, group), mean in zip(named.items(), means, strict=True)
         ],
         "warnings": [
-            *reversals(answers, metrics_of(runs)),
+            *reversals(answers, means, metrics_of(runs)),
             *_warnings(runs, groups, split, max(map(len, whole)) - len(shared[0]), coverage["unrewarded"]),
         ],
     }

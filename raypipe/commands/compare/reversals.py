@@ -4,21 +4,26 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from raypipe.evaluation.bootstrap import Estimate, difference, draw, estimates, over_seeds
+from raypipe.evaluation.bootstrap import Draws, Estimate, difference, draw, estimates, over_seeds
 from raypipe.evaluation.metrics import Metric, by_dataset
 from raypipe.evaluation.predictions import Prediction
 
 Seeds = Sequence[Sequence[Prediction]]  # Each run's predictions, for the same questions in the same order.
 
 
-def reversals(groups: Mapping[str, Seeds], metrics: Sequence[Metric]) -> Iterator[str]:
-    """Yield a warning for each dataset on which the group that is behind overall is clearly ahead."""
+def reversals(
+    groups: Mapping[str, Seeds], means: Sequence[Draws], metrics: Sequence[Metric]
+) -> Iterator[str]:
+    """Yield a warning for each dataset on which the group that is behind overall is clearly ahead.
+
+    `means` has each group's metrics on all the questions, in the order of `groups`.
+    """
     (first, firsts), *others = groups.items()
     questions = firsts[0]
     if len(datasets := by_dataset(questions)) < 2:
         return
-    for name, seeds in others:
-        overall = _gains(firsts, seeds, range(len(questions)))
+    for (name, seeds), mean in zip(others, means[1:], strict=True):
+        overall = estimates(difference(means[0], mean))
         headlines = [each for each in metrics if each.is_headline and each.name in overall]
         for dataset in datasets:
             rows = [row for row, each in enumerate(questions) if each.dataset == dataset]
